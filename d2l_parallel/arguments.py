@@ -1,0 +1,21 @@
+"""Checks on arguments that several helpers share."""
+
+import numbers
+
+
+def require_callable(name: str, value: object) -> None:
+    """Refuse what is usually the result of a call where the function was meant."""
+    if not callable(value):
+        raise TypeError(
+            f"`{name}` must be a function, but got {type(value).__name__}. "
+            "Pass the function without calling it, or wrap the call: lambda: f(x)"
+        )
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    """Refuse anything but a whole number of at least `least`."""
+    message = f"`{name}` must be a whole number, {least} or more, but got {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(message)
+    if int(value) < least:
+        raise ValueError(message)

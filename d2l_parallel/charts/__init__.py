@@ -1,0 +1,27 @@
+"""`plot` and `explore`. Nothing else draws, and matplotlib loads only when they are called."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def plot(record: Any, ax: "Axes | None" = None) -> "Axes":
+    """Draw a record, on `ax` or in a new figure, and return the Axes.
+
+    >>> dp.plot(dp.Measurement([0.011, 0.010, 0.012])).get_ylabel()
+    'time a call (ms)'
+    """
+    from .drawing import draw
+
+    return draw(record, ax)
+
+
+def explore(record: Any) -> Any:
+    """Return a record's chart under controls. End a cell with it, or pass it to `display`.
+
+    A sweep gets a slider for each axis. Viewers that run no widgets show the first picture.
+    """
+    from .controls import explorer
+
+    return explorer(record)

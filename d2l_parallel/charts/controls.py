@@ -1,0 +1,80 @@
+"""Charts under controls.
+
+Controls redraw an `ipywidgets.Image`. Output widgets and display updates would fail nbval.
+"""
+
+import base64
+import functools
+import html
+from collections.abc import Callable
+from typing import Any, cast
+
+import ipywidgets as widgets
+from matplotlib.axes import Axes
+
+from ..records import Sweep, point_name
+from .canvas import Chart, finish, new_axes
+from .drawing import draw
+
+
+class Explorer(widgets.VBox):
+    """Labelled controls above a picture of `view(*their values)`."""
+
+    def __init__(self, controls: dict[str, Any], view: Callable[..., Axes]) -> None:
+        self._controls = list(controls.values())
+        self._image = widgets.Image(format="png", layout={"max_width": "100%", "width": "800px"})
+
+        @functools.lru_cache(maxsize=64)
+        def render(*values: Any) -> tuple[bytes, str]:
+            chart = cast(Chart, view(*values).figure)
+            return chart.png(), chart.description
+
+        self._render = render
+        self._redraw()
+        for control in self._controls:
+            control.observe(self._redraw, "value")
+        # A control's own description would be typeset wherever it has two dollar signs.
+        rows = [
+            widgets.HBox([widgets.HTML(html.escape(name), layout={"min_width": "6em"}), control])
+            for name, control in controls.items()
+        ]
+        super().__init__([*rows, self._image])
+
+    def _redraw(self, _: Any = None) -> None:
+        self._image.value, self._image.tooltip = self._render(*(c.value for c in self._controls))
+
+    def _repr_mimebundle_(self, **options: Any) -> tuple[dict, dict]:
+        still = {
+            "image/png": base64.b64encode(self._image.value).decode(),
+            "text/plain": f"Chart: {self._image.tooltip}",
+        }
+        bundle = super()._repr_mimebundle_(**options) | still
+        return bundle, {"image/png": {"alt": self._image.tooltip}}
+
+
+def explorer(record: Any) -> Explorer:
+    if isinstance(record, Sweep):
+        return sweep_explorer(record)
+    return Explorer({}, lambda: draw(record, shown=False))
+
+
+def sweep_explorer(s: Sweep) -> Explorer:
+    sliders = {
+        axis: widgets.SelectionSlider(options=[(str(v), i) for i, v in enumerate(values)])
+        for axis, values in s.axes.items()
+    }
+    points = s._points()
+
+    def view(*picks: int) -> Axes:
+        index = 0
+        for pick, values in zip(picks, s.axes.values(), strict=True):
+            index = index * len(values) + pick
+        point, comparison = points[index]
+        if comparison:
+            return draw(comparison, shown=False, where=f"{point_name(point)}: ")
+        ax = new_axes(2.5, shown=False)
+        ax.set(xticks=[], yticks=[])
+        finish(ax, f"{point_name(point)}: out of memory", s)
+        return ax
+
+    return Explorer(sliders, view)

@@ -1,0 +1,31 @@
+"""Which chart draws which record."""
+
+from typing import Any
+
+from matplotlib.axes import Axes
+
+from ..records import Comparison, Measurement, Sweep
+from . import timings
+from .canvas import new_axes
+
+
+def draw(record: Any, ax: Axes | None = None, *, shown: bool = True, **view: Any) -> Axes:
+    """Draw `record`. `view` goes to its chart, to choose which part of it is shown."""
+    if not isinstance(ax, Axes | None):
+        raise TypeError(f"`ax` must be one matplotlib Axes, but got {type(ax).__name__}.")
+    chart: Any
+    match record:
+        case Measurement():
+            chart, height = timings.draw_measurement, 3.2
+        case Comparison():
+            chart, height = timings.draw_comparison, 1.5 + 0.5 * len(record.measurements)
+        case Sweep():
+            chart, height = timings.draw_sweep, 4.2
+        case _:
+            raise TypeError(
+                "`record` must be what measure, compare or sweep returned, but got "
+                f"{type(record).__name__}. For times of your own, pass dp.Measurement(times)."
+            )
+    ax = ax or new_axes(height, shown=shown)
+    chart(ax, record, **view)
+    return ax

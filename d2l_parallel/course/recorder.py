@@ -1,0 +1,61 @@
+"""Run notebooks on a GPU, and store their outputs and their experiments' recordings.
+
+Usage: python -m d2l_parallel.course.recorder NOTEBOOK...
+"""
+
+import argparse
+import os
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
+
+from ..devices import num_gpus
+from ..files import write_atomically
+from .experiments import RECORD
+
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
+
+def execute(path: Path, env: dict[str, str]) -> nbformat.NotebookNode:
+    """Return the notebook with fresh outputs, in the form in which it is stored."""
+    notebook = nbformat.read(path, as_version=4)
+    client = NotebookClient(
+        notebook, timeout=600, coalesce_streams=True, record_timing=False, store_widget_state=False
+    )
+    client.execute(cwd=str(path.parent), env=os.environ | env)
+    for cell in notebook.cells:
+        for output in cell.get("outputs", []):
+            if output.get("name") == "stderr":
+                raise ValueError(f"Cell [{cell.execution_count}] wrote to stderr:\n{output.text}")
+            # A stored view opens as "model not found". The picture beside it stays.
+            output.get("data", {}).pop(WIDGET_VIEW, None)
+    return notebook
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("notebooks", nargs="+", type=Path)
+    paths = parser.parse_args().notebooks
+    if not num_gpus():
+        sys.exit("Recording needs a GPU, and torch sees none. dp.doctor() may say why.")
+    failed = []
+    for path in paths:
+        start = time.perf_counter()
+        try:
+            notebook = execute(path, {RECORD: "1"})
+        except (CellExecutionError, OSError, ValueError) as error:
+            print(f"{path}: {error}", file=sys.stderr)
+            failed.append(str(path))
+            continue
+        write_atomically(path, (nbformat.writes(notebook) + "\n").encode())
+        print(f"{path}: recorded in {time.perf_counter() - start:.0f} s")
+    if failed:
+        sys.exit(f"Outputs were not stored for {', '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    main()

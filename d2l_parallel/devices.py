@@ -1,0 +1,105 @@
+"""Which devices exist, and waiting for them."""
+
+import contextlib
+import functools
+import platform
+import threading
+from pathlib import Path
+
+import torch
+
+from .arguments import require_count
+from .version import __version__
+
+# Waiting for a whole device ruins a graph that another thread is capturing on it.
+capture_lock = threading.RLock()
+
+
+def cpu() -> torch.device:
+    """Return the CPU."""
+    return torch.device("cpu")
+
+
+def num_gpus() -> int:
+    """Return how many CUDA GPUs torch can use."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def gpu(i: int = 0) -> torch.device:
+    """Return GPU `i`, counting from 0. It is an error if there is no such GPU."""
+    device = try_gpu(i)
+    if device.type != "cuda":
+        raise ValueError(
+            f"There is no GPU with i={i}: torch sees {num_gpus()} here, numbered from 0. "
+            f"Use dp.try_gpu({i}) to fall back on the CPU, or dp.doctor() to find out why."
+        )
+    return device
+
+
+def try_gpu(i: int = 0) -> torch.device:
+    """Return GPU `i` if it exists, and otherwise the CPU.
+
+    >>> dp.try_gpu(99)
+    device(type='cpu')
+    """
+    require_count("i", i, least=0)
+    return torch.device("cuda", i) if i < num_gpus() else cpu()
+
+
+def try_all_gpus() -> list[torch.device]:
+    """Return every GPU, or a list of just the CPU where there is none."""
+    return [gpu(i) for i in range(num_gpus())] or [cpu()]
+
+
+def gpus_in_use() -> list[int]:
+    """Return the GPUs that this process has touched, without touching any other."""
+    if not torch.cuda.is_initialized():
+        return []
+    has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+    return [i for i in range(torch.cuda.device_count()) if has_context(i)]
+
+
+def synchronize() -> None:
+    """Wait for every stream of every GPU that this process uses, and for Apple's MPS."""
+    with capture_lock:
+        for i in gpus_in_use():
+            torch.cuda.synchronize(i)
+    if torch.backends.mps.is_available():
+        torch.mps.synchronize()
+
+
+@functools.cache
+def cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return f"{platform.processor() or platform.machine()} CPU"
+
+
+def this_machine() -> dict[str, str]:
+    """Describe the hardware in use and the libraries, and nothing about their owner."""
+    names = dict.fromkeys(torch.cuda.get_device_name(i) for i in gpus_in_use())
+    return {
+        "device": " + ".join(names) or cpu_name(),
+        "cpu": cpu_name(),
+        "torch": str(torch.__version__),
+        "d2l_parallel": __version__,
+    }
+
+
+def doctor() -> None:
+    """Print what this machine has, what will run live, and how to mend what is broken."""
+    print(f"d2l-parallel {__version__}, torch {torch.__version__}")
+    print(f"CPU: {cpu_name()}, {torch.get_num_threads()} threads")
+    for i in range(num_gpus()):
+        properties = torch.cuda.get_device_properties(i)
+        print(f"GPU {i}: {properties.name}, {properties.total_memory / 2**30:.0f} GiB")
+    if num_gpus():
+        print("Everything runs live.")
+        return
+    print("GPU: none that torch can use")
+    print("CPU lessons run live. GPU experiments show what they returned on a real GPU.")
+    if torch.version.cuda is None:
+        print("This torch is a CPU build. If the machine has an NVIDIA GPU, replace it:")
+        print("  pip install uv && uv pip install --reinstall --torch-backend=auto torch")

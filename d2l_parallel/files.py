@@ -1,0 +1,72 @@
+"""Writing files atomically, and JSON that says what it is. See docs/formats.md."""
+
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+PathLike = str | os.PathLike[str]
+
+FORMAT = "d2l-parallel"
+FORMAT_VERSION = 1
+
+
+def write_atomically(path: PathLike, data: bytes) -> None:
+    """Replace the file at `path` with `data`, or fail and leave it as it was."""
+    target = Path(path).resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the name of a file to write.")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save {path}: its folder does not exist. Create it first.")
+    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_document(path: PathLike, body: dict[str, Any]) -> None:
+    document = {"format": FORMAT, "version": FORMAT_VERSION, **body}
+    write_atomically(path, json.dumps(document, separators=(",", ":")).encode() + b"\n")
+
+
+@contextmanager
+def read_document(path: PathLike) -> Iterator[dict[str, Any]]:
+    """Yield one of our files, and report any missing or malformed part of it as damage."""
+    data = Path(path).read_bytes()
+    foreign = ValueError(f"{path} is not a d2l-parallel file. Open one that .save() wrote.")
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError):
+        opening = f'{{"format":"{FORMAT}"'.encode()
+        start = b"".join(data[:200].removeprefix(b"\xef\xbb\xbf").split())
+        if not opening.startswith(start[: len(opening)]):
+            raise foreign from None
+        raise ValueError(
+            f"{path} is truncated: its JSON breaks off within {len(data)} bytes. "
+            "Copy or save it again."
+        ) from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise foreign
+    version = document.get("version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} was saved by a newer d2l-parallel (format {version}; this one reads up to "
+            f"{FORMAT_VERSION}). Upgrade the package to open it."
+        )
+    try:
+        if version != FORMAT_VERSION:
+            raise ValueError(f"format version {version!r}")
+        yield document
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged ({error!r}). Copy or save it again.") from error

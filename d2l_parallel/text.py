@@ -1,0 +1,32 @@
+"""Times and tables as text."""
+
+import unicodedata
+from collections.abc import Sequence
+
+
+def time_unit(seconds: float) -> tuple[str, float]:
+    """Return the unit that suits `seconds`, and its length in seconds."""
+    for unit, length in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):
+        if seconds >= 0.9995 * length:
+            return unit, length
+    return "ns", 1e-9
+
+
+def duration(seconds: float) -> str:
+    unit, length = time_unit(seconds)
+    value = seconds / length
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
+
+
+def width(text: str) -> int:
+    """Return the columns that `text` fills in a terminal: 并 takes two, an accent none."""
+    letters = (c for c in text if not unicodedata.combining(c))
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in letters)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(c + " " * (w - width(c)) for c, w in zip(row, widths, strict=True)).rstrip()
+        for row in rows
+    )

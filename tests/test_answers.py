@@ -1,0 +1,126 @@
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import d2l_parallel as dp
+
+NAN, INF = float("nan"), float("inf")
+T = torch.tensor
+
+
+@dataclass
+class Box:
+    value: object
+
+
+def warnings_of(first, second, **options):
+    c = dp.compare({"first": first, "second": second}, repeats=1, **options)
+    return [w for w in c.warnings if "answers" in w]
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        (T([1.0, 2.0]), T([1.0, 2.01])),
+        (T([1e-9, 2e-9]), T([2e-9, 2e-9])),
+        (T([1e9, 1, 2, 3]), T([1e9, 1, 2, 4])),
+        (T([1.0, NAN]), T([1.0, 2.0])),
+        (T([1.0, 2.0]), T([1.0, NAN])),
+        (T([INF, 1.0]), T([INF, 2.0])),
+        (T([INF]), T([-INF])),
+        (T([0.0]), T([1e-3])),
+        (T([10**9]), T([10**9 + 1])),
+        (T([1.0]).double(), T([1.00001]).double()),
+        (torch.ones(2, 1), torch.ones(2)),
+        ({"k": [Box(T(1.0))]}, {"k": [Box(T(2.0))]}),
+        ([1, 2], [1, 2, 3]),
+        (np.arange(3.0), np.ones(3)),
+        ("a", "b"),
+        (1e300, 2e300),
+        (T(1.0), None),
+    ],
+)
+def test_different_answers_are_refused(a, b):
+    with pytest.raises(ValueError, match="'first' and 'second' differ.*check=False"):
+        warnings_of(lambda: a, lambda: b)
+    assert warnings_of(lambda: a, lambda: b, check=False) == []
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        (T([NAN, INF, 1.0]), T([NAN, INF, 1.000001])),
+        (T([1.001, 2.0]), T([1.001, 2.0]).bfloat16()),
+        ((0.1 + 0.2, "x"), [0.3, "x"]),
+        (np.arange(3.0)[::-1], T([2.0, 1.0, 0.0])),
+        (torch.empty(0), torch.empty(0)),
+        (torch.eye(2).to_sparse(), torch.eye(2)),
+        (3, T(3)),
+    ],
+)
+def test_equal_answers_pass(a, b):
+    assert warnings_of(lambda: a, lambda: b) == []
+
+
+def test_another_order_of_addition_passes(device):
+    a, b = torch.randn(2, 64, 4096, device=device)
+    assert warnings_of(lambda: a @ b.T, lambda: a.flip(1) @ b.flip(1).T) == []
+
+
+def test_shared_output_buffer_hides_nothing():
+    out = torch.zeros(3)
+    with pytest.raises(ValueError, match="differ"):
+        warnings_of(lambda: {"y": out.fill_(1)}, lambda: {"y": out.fill_(2)})
+
+
+def test_variants_start_from_the_same_random_state(device):
+    x = torch.ones(100, device=device)
+
+    def noisy():
+        return nn.functional.dropout(x), random.random(), np.random.rand()
+
+    assert warnings_of(noisy, noisy) == []
+
+
+def test_mixed_precision_passes_even_when_the_answer_is_float32(device):
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8)).to(device)
+    x = torch.randn(32, 64, device=device)
+
+    def mixed(scale=1.0):
+        with torch.autocast(device.type, torch.bfloat16):
+            return model(x).float() * scale
+
+    assert warnings_of(lambda: model(x), mixed) == []
+    with pytest.raises(ValueError, match="differ"):
+        warnings_of(lambda: model(x), lambda: mixed(1.2))
+
+
+@pytest.mark.parametrize("rate", [1e-1, 1e-3, 1e-4, 5e-5, 1e-5])
+def test_training_step_is_timed_without_fuss(device, rate):
+    model, x = nn.Linear(8, 1).to(device), torch.randn(16, 8, device=device)
+    optimizer = torch.optim.SGD(model.parameters(), rate)
+
+    def step():
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    c = dp.compare(dict.fromkeys("abcde", step), repeats=1)
+    assert len(c.rows()) == 5
+    assert rate < 1e-3 or "answers not checked" in c.warnings[0]
+
+
+def test_baseline_that_returns_nothing_is_timed_with_a_warning():
+    assert "answers not checked" in warnings_of(lambda: None, lambda: 1)[0]
+
+
+def test_own_check_decides():
+    assert warnings_of(lambda: [1, 2], lambda: [2, 1], check=lambda a, b: a == sorted(b)) == []
+    with pytest.raises(ValueError, match="`check`"):
+        warnings_of(int, int, check=lambda a, b: False)
