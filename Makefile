@@ -1,0 +1,50 @@
+# make lab      open the course in JupyterLab
+# make test     run the tests, and check every notebook against its stored outputs
+# make record   run the notebooks on a GPU, and store their outputs and recordings
+#
+# Each makes the environment first. See docs/install.md for these settings.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch>=2.11
+TORCH_BACKEND ?= auto
+NOTEBOOKS ?= $(wildcard notebooks/*.ipynb)
+
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+PIP := "$(BIN)/python" -m pip install --disable-pip-version-check
+READY := $(VENV)/.ready
+TESTED_TORCH := torch==2.13.0
+
+.PHONY: lab test record lint env
+
+lab: env
+	"$(BIN)/python" -m jupyterlab --ip=127.0.0.1 $(if $(filter 0,$(shell id -u)),--allow-root) \
+		--ServerApp.root_dir=notebooks $(LAB_FLAGS) notebooks/01_automatic_parallelism.ipynb
+
+test: env
+	"$(BIN)/python" -m pytest --nbval
+
+record: env
+	"$(BIN)/python" -m d2l_parallel.course.recorder $(NOTEBOOKS)
+
+lint: env
+	$(PIP) --quiet -e ".[dev]"
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+
+env: $(READY)
+
+# uv reads the driver's version and fetches the matching torch from PyTorch's own index.
+# Where that cannot be reached, pip takes the version that we test, or failing that any.
+$(READY): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.12")'
+	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
+ifeq ($(TORCH_BACKEND),pypi)
+	$(PIP) "$(TORCH)"
+else
+	$(PIP) --quiet uv
+	"$(BIN)/uv" pip install --python "$(BIN)/python" --torch-backend=$(TORCH_BACKEND) "$(TORCH)" \
+		$(if $(filter auto,$(TORCH_BACKEND)),|| $(PIP) "$(TORCH)" "$(TESTED_TORCH)" || $(PIP) "$(TORCH)")
+endif
+	$(PIP) -e ".[lab,test]"
+	touch $@

@@ -1,0 +1,75 @@
+"""Chapter 01's widget in a real JupyterLab. Needs playwright, and chromium on the PATH."""
+
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+from d2l_parallel.course.recordings import course_folder
+
+playwright = pytest.importorskip("playwright.sync_api")
+CHROMIUM = shutil.which("chromium")
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium")
+
+CHAPTER = "01_automatic_parallelism.ipynb"
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """Serve a copy of the chapter, alone in its folder, and yield its address."""
+    shutil.copy(course_folder() / CHAPTER, tmp_path)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    token = secrets.token_hex()
+    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1"]
+    command += [f"--port={port}", "--expose-app-in-browser", "--LabApp.news_url=None"]
+    command += ["--LabApp.extension_manager=readonly"]
+    command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    command += ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
+    env = {"JUPYTER_TOKEN": token, "JUPYTER_CONFIG_DIR": str(tmp_path / ".config")}
+    server = subprocess.Popen(command, cwd=tmp_path, env=os.environ | env)
+    try:
+        for _ in range(300):
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{port}/lab/tree/{CHAPTER}?token={token}"
+    finally:
+        server.terminate()
+        server.wait(30)
+
+
+def test_each_slider_changes_the_chart(lab, tmp_path):
+    with playwright.sync_playwright() as p:
+        browser = p.chromium.launch(executable_path=CHROMIUM)
+        page = browser.new_page(viewport={"width": 1300, "height": 1500})
+        page.set_default_timeout(180_000)
+        page.goto(lab)
+        notebook = "window.jupyterapp?.shell.currentWidget"
+        page.wait_for_function(f"{notebook}?.sessionContext?.session?.kernel?.status == 'idle'")
+        page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells').then(() => {})")
+        page.evaluate(f"""() => {{
+            const cells = {notebook}.content;
+            cells.scrollToItem(cells.widgets.findIndex(
+                cell => cell.model.sharedModel.source.startsWith('dp.explore(overlap)')), 'center');
+        }}""")
+        picture = page.locator("img.widget-image").first
+        for slider, says in enumerate(["size=128, jobs=2", "size=128, jobs=4"]):
+            before = picture.get_attribute("src")
+            handle = page.locator(".noUi-handle").nth(slider)
+            handle.focus()
+            start = time.perf_counter()
+            handle.press("ArrowRight")
+            page.wait_for_function(
+                "old => document.querySelector('img.widget-image').src != old", arg=before
+            )
+            print(f"redrawn in {time.perf_counter() - start:.2f} s")
+            assert says in picture.get_attribute("title")
+        page.screenshot(path=tmp_path / "widget.png")
