@@ -13,6 +13,8 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PIP := "$(BIN)/python" -m pip install --disable-pip-version-check
 READY := $(VENV)/.ready
 TESTED_TORCH := torch==2.13.0
+# numba-cuda is large, so it is installed only where there is a GPU, to match torch's CUDA.
+CUDA_EXTRA := import torch; print(",cu" + torch.version.cuda[:2] if torch.cuda.is_available() else "")
 
 .PHONY: lab test record lint env
 
@@ -46,5 +48,5 @@ else
 	"$(BIN)/uv" pip install --python "$(BIN)/python" --torch-backend=$(TORCH_BACKEND) "$(TORCH)" \
 		$(if $(filter auto,$(TORCH_BACKEND)),|| $(PIP) "$(TORCH)" "$(TESTED_TORCH)" || $(PIP) "$(TORCH)")
 endif
-	$(PIP) -e ".[lab,test]"
+	$(PIP) -e ".[lab,test$$("$(BIN)/python" -c '$(CUDA_EXTRA)')]"
 	touch $@

@@ -7,10 +7,13 @@
 [8.0, 18.0]
 """
 
+from . import kernels
 from .charts import explore, plot
 from .course.experiments import experiment
 from .devices import cpu, doctor, gpu, num_gpus, synchronize, try_all_gpus, try_gpu
 from .graphs import graphed
+from .kernels.hazards import KernelHazard
+from .kernels.launcher import kernel
 from .loops import run, run_parallel, run_serial
 from .records import Comparison, Measurement, Sweep, load
 from .timing import Benchmark, compare, measure, sweep
@@ -19,6 +22,7 @@ from .version import __version__ as __version__
 __all__ = [
     "Benchmark",
     "Comparison",
+    "KernelHazard",
     "Measurement",
     "Sweep",
     "compare",
@@ -28,6 +32,8 @@ __all__ = [
     "explore",
     "gpu",
     "graphed",
+    "kernel",
+    "kernels",
     "load",
     "measure",
     "num_gpus",

@@ -3,12 +3,16 @@
 import math
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from .devices import synchronize
+
+# The kernel interpreter counts its launches here, so that a timing of one can carry a warning.
+launches: Counter[str] = Counter()
 
 
 def wall_time(fn: Callable[[], Any], calls: int) -> float:

@@ -17,6 +17,7 @@ from .arguments import require_callable
 from .capture import capture
 from .devices import capture_lock
 from .modes import Modes
+from .sources import named_by
 from .streams import borrow_stream, return_stream, tensors_in
 
 MOST_GRAPHS = 32  # for each function; the one that was used longest ago goes first
@@ -131,15 +132,13 @@ def modules_called() -> Iterator[list[Any]]:
         yield called
 
 
-def named_by(fn: Callable) -> list[Any]:
+def reached_by(fn: Callable) -> list[Any]:
     """Return the objects that a function reaches directly, other than by its arguments."""
     if isinstance(fn, functools.partial):
-        return named_by(fn.func) + pytree.tree_leaves((fn.args, fn.keywords))
-    named = [fn, getattr(fn, "__self__", None)]
-    with contextlib.suppress(TypeError, ValueError):  # not written in Python
-        variables = inspect.getclosurevars(fn)
-        named += pytree.tree_leaves([*variables.nonlocals.values(), *variables.globals.values()])
-    return named
+        return reached_by(fn.func) + pytree.tree_leaves((fn.args, fn.keywords))
+    plain = getattr(fn, "__func__", fn)
+    named = list(named_by(plain).values()) if inspect.isfunction(plain) else []
+    return [fn, getattr(fn, "__self__", None), *pytree.tree_leaves(named)]
 
 
 def refuse_backward(_: torch.Tensor) -> None:
@@ -167,7 +166,7 @@ class Replay:
         with modules_called() as called:
             for _ in range(WARM_UPS):
                 call()
-        reached = called + named_by(fn) + pytree.tree_leaves(arguments)
+        reached = called + reached_by(fn) + pytree.tree_leaves(arguments)
         roots = {value for value in reached if isinstance(value, nn.Module)}
         self.modules = list({module for root in roots for module in root.modules()})
 
@@ -192,7 +191,7 @@ class Replay:
         self.outputs = pytree.tree_map(self.checked_output, result)
         self.state = state_of(self.modules)
         # The graph holds addresses, not tensors: keep what it reads from being freed.
-        outside = tensors_in(named_by(fn)) + weights_of(self.modules)
+        outside = tensors_in(reached_by(fn)) + weights_of(self.modules)
         self.kept = [t.detach() for t in outside]
 
     def checked_output(self, value: Any) -> Any:

@@ -14,7 +14,7 @@ import torch
 
 from .answers import Check, check_answers, same_random_state
 from .arguments import require_callable, require_count
-from .clocks import device_time, wall_time
+from .clocks import device_time, launches, wall_time
 from .devices import gpus_in_use, synchronize
 from .records import FEW_SAMPLES, Comparison, Measurement, Sweep, grid
 
@@ -130,6 +130,7 @@ def sample(jobs: dict[str, Job], plan: Plan) -> tuple[dict[str, Measurement], li
     samplers = {name: Sampler(fn, plan) for name, fn in jobs.items()}
     order = list(samplers.values())
     notes = []
+    interpreted = launches["interpreted"]
     # How many calls fit a budget varies, and so would the random numbers left for later code.
     with same_random_state():
         for sampler in order:
@@ -154,6 +155,8 @@ def sample(jobs: dict[str, Job], plan: Plan) -> tuple[dict[str, Measurement], li
             shuffle(order)
             for sampler in order:
                 sampler.samples.append(sampler.time_batch(clock))
+    if launches["interpreted"] != interpreted:
+        notes.append("a kernel was interpreted on the CPU: its time says nothing of a GPU")
     return {name: s.result(clock is wall_time) for name, s in samplers.items()}, notes
 
 

@@ -50,11 +50,12 @@ def test_each_slider_changes_the_chart(lab, tmp_path):
     with playwright.sync_playwright() as p:
         browser = p.chromium.launch(executable_path=CHROMIUM)
         page = browser.new_page(viewport={"width": 1300, "height": 1500})
-        page.set_default_timeout(180_000)
+        page.set_default_timeout(60_000)
         page.goto(lab)
         notebook = "window.jupyterapp?.shell.currentWidget"
         page.wait_for_function(f"{notebook}?.sessionContext?.session?.kernel?.status == 'idle'")
-        page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells').then(() => {})")
+        page.wait_for_selector(".jp-RenderedImage img")  # the stored charts, before anything runs
+        page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
         page.evaluate(f"""() => {{
             const cells = {notebook}.content;
             cells.scrollToItem(cells.widgets.findIndex(
@@ -71,5 +72,5 @@ def test_each_slider_changes_the_chart(lab, tmp_path):
                 "old => document.querySelector('img.widget-image').src != old", arg=before
             )
             print(f"redrawn in {time.perf_counter() - start:.2f} s")
-            assert says in picture.get_attribute("title")
+            assert says in page.locator(".widget-html [role=status]").first.text_content()
         page.screenshot(path=tmp_path / "widget.png")

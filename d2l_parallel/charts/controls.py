@@ -16,6 +16,8 @@ from ..records import Sweep, point_name
 from .canvas import Chart, finish, new_axes
 from .drawing import draw
 
+UNSEEN = '<p role="status" style="height: 1px; margin: 0; overflow: hidden; opacity: 0">{}</p>'
+
 
 class Explorer(widgets.VBox):
     """Labelled controls above a picture of `view(*their values)`."""
@@ -23,6 +25,8 @@ class Explorer(widgets.VBox):
     def __init__(self, controls: dict[str, Any], view: Callable[..., Axes]) -> None:
         self._controls = list(controls.values())
         self._image = widgets.Image(format="png", layout={"max_width": "100%", "width": "800px"})
+
+        self._caption = widgets.HTML()  # the picture's text, for screen readers only
 
         @functools.lru_cache(maxsize=64)
         def render(*values: Any) -> tuple[bytes, str]:
@@ -38,18 +42,19 @@ class Explorer(widgets.VBox):
             widgets.HBox([widgets.HTML(html.escape(name), layout={"min_width": "6em"}), control])
             for name, control in controls.items()
         ]
-        super().__init__([*rows, self._image])
+        super().__init__([*rows, self._image, self._caption])
 
     def _redraw(self, _: Any = None) -> None:
-        self._image.value, self._image.tooltip = self._render(*(c.value for c in self._controls))
+        self._image.value, self._alt = self._render(*(c.value for c in self._controls))
+        self._caption.value = UNSEEN.format(html.escape(self._alt))
 
     def _repr_mimebundle_(self, **options: Any) -> tuple[dict, dict]:
         still = {
             "image/png": base64.b64encode(self._image.value).decode(),
-            "text/plain": f"Chart: {self._image.tooltip}",
+            "text/plain": f"Chart: {self._alt}",
         }
         bundle = super()._repr_mimebundle_(**options) | still
-        return bundle, {"image/png": {"alt": self._image.tooltip}}
+        return bundle, {"image/png": {"alt": self._alt}}
 
 
 def explorer(record: Any) -> Explorer:

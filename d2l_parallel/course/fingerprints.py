@@ -1,17 +1,17 @@
 """A digest of an experiment's code, and of what it uses from its own notebook."""
 
 import ast
-import dis
 import functools
 import hashlib
 import inspect
-import linecache
-from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+
+from ..sources import definitions_of, named_by
 
 
 def fingerprint(value: Any, home: Callable) -> str:
@@ -49,7 +49,7 @@ def describe(value: Any, home: str, path: tuple[int, ...]) -> str:
         return again([value.fget, value.fset])
     if isinstance(value, FunctionType) and value.__globals__.get("__name__") == home:
         return again([syntax_of(value), value.__defaults__, value.__kwdefaults__, named_by(value)])
-    if callable(value) and hasattr(value, "__wrapped__"):  # graphed, kernel, staticmethod...
+    if callable(value) and "__wrapped__" in dir(value):  # graphed, kernel, staticmethod...
         return again(value.__wrapped__)
     if isinstance(value, type) and value.__module__ == home:
         return again([value.__name__, value.__bases__, members_of(value)])
@@ -76,39 +76,9 @@ def members_of(cls: type) -> dict[str, Any]:
     return {name: m for name, m in members if not name.startswith("__") or is_written_here(m)}
 
 
-def named_by(fn: FunctionType) -> dict[str, Any]:
-    """Return the values of the globals and enclosing variables that a function reads."""
-    named = {
-        name: fn.__globals__[name] for name in globals_in(fn.__code__) if name in fn.__globals__
-    }
-    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        try:
-            named[name] = cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
-    return dict(sorted(named.items()))
-
-
-def globals_in(code: CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME") and instruction.argval != "__name__":
-            yield instruction.argval
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from globals_in(constant)
-
-
 def syntax_of(fn: FunctionType) -> str:
     """Return a function's syntax tree as text, or "" if its source cannot be found."""
-    code = fn.__code__
-    source = "".join(linecache.getlines(code.co_filename, fn.__globals__))
-    return "".join(
-        spelled(node)
-        for node in ast.walk(ast.parse(source))
-        if isinstance(node, ast.FunctionDef | ast.Lambda)
-        and getattr(node, "name", "<lambda>") == code.co_name
-        and [*getattr(node, "decorator_list", []), node][0].lineno == code.co_firstlineno
-    )
+    return "".join(map(spelled, definitions_of(fn)))
 
 
 def spelled(node: Any) -> str:

@@ -62,12 +62,12 @@ def test_plot_changes_no_setting_and_refuses_other_things():
 
 
 def test_each_slider_redraws_the_picture(small_sweep):
-    *rows, image = dp.explore(small_sweep).children
+    *rows, image, caption = dp.explore(small_sweep).children
     size, jobs = (row.children[1] for row in rows)
     seen = [image.value]
     for slider, says in [(jobs, "size=64, jobs=4: “parallel” is 4.00×"), (size, "out of memory")]:
         slider.index = 1
-        assert says in image.tooltip and image.value not in seen
+        assert says in caption.value and image.value not in seen
         seen.append(image.value)
     assert not pyplot.get_fignums()
 

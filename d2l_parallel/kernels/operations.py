@@ -1,0 +1,73 @@
+"""What the ready-made operations share: checking their inputs, and covering a matrix."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from .launcher import check_tensor
+from .limits import EXTENTS
+
+Array = Any  # what a tensor is inside a kernel
+
+
+def blocks_for(size: int, each: int) -> int:
+    """Return the fewest blocks of `each` elements that cover `size` elements."""
+    return (size + each - 1) // each
+
+
+def bands(rows: int, each: int, *tensors: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
+    """Cut tensors into bands of rows that one grid can cover, with `each` rows to a block."""
+    most = EXTENTS["blocks"][1] * each
+    if rows <= most:
+        return [tensors]
+    return list(zip(*(tensor.split(most) for tensor in tensors), strict=True))
+
+
+def ladder(variants: Collection[str]) -> Callable[[Callable], Any]:
+    """Give an operation its `.variants`, slowest first."""
+
+    def attach(operation: Any) -> Any:
+        operation.variants = tuple(variants)
+        return operation
+
+    return attach
+
+
+def pick(operation: str, steps: dict[str, Any], variant: str | None) -> Any:
+    if variant is None:
+        return next(reversed(steps.values()))
+    if not isinstance(variant, str) or variant not in steps:
+        raise ValueError(f"{operation} has no `variant` {variant!r}. Use one of {tuple(steps)}.")
+    return steps[variant]
+
+
+def check_inputs(
+    operation: str, dtypes: Collection[torch.dtype], *, matrices: bool, **inputs: Any
+) -> None:
+    """Refuse what an operation cannot take. Its first input is called `a`."""
+    a = inputs["a"]
+    for name, tensor in inputs.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(
+                f"{operation} takes tensors, but `{name}` is a {type(tensor).__name__}. "
+                f"Pass torch.as_tensor({name})."
+            )
+        check_tensor(operation, name, tensor, torch.is_grad_enabled())
+        if matrices and tensor.dim() != 2:
+            raise ValueError(
+                f"{operation} takes matrices, but `{name}` has shape {tuple(tensor.shape)}. "
+                "Reshape it to two dimensions."
+            )
+        if tensor.device != a.device:
+            raise ValueError(
+                f"{operation} got `a` on {a.device} but `{name}` on {tensor.device}. "
+                f"Move it first: {name} = {name}.to(a.device)"
+            )
+        if tensor.dtype != a.dtype:
+            raise TypeError(
+                f"{operation} got `a` of {a.dtype} but `{name}` of {tensor.dtype}. "
+                f"Convert it first: {name} = {name}.to(a.dtype)"
+            )
+    if a.dtype not in dtypes:
+        raise TypeError(f"{operation} does not take {a.dtype}. Convert it first: a = a.float()")

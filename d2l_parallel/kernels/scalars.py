@@ -1,0 +1,265 @@
+"""Numba's arithmetic, which is neither Python's nor NumPy's.
+
+int64 and float64 are Python's int and float, and every other type is a subclass of one of them.
+Integers widen to 64 bits, and wrap there. float32 stays float32 only beside types that fit in it.
+"""
+
+import ctypes
+import math
+import operator
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+INT8, INT16, INT32 = (type(f"int{bits}", (int,), {"__slots__": ()}) for bits in (8, 16, 32))
+UINT8, UINT16, UINT32, UINT64 = (type(f"uint{8 << n}", (int,), {"__slots__": ()}) for n in range(4))
+FLOAT16, BFLOAT16, FLOAT32 = (
+    type(name, (float,), {"__slots__": ()}) for name in ("float16", "bfloat16", "float32")
+)
+
+SIGNED = {INT8: 8, INT16: 16, INT32: 32, int: 64}
+UNSIGNED = {UINT8: 8, UINT16: 16, UINT32: 32, UINT64: 64}
+BITS = {bool: 8, **SIGNED, **UNSIGNED, FLOAT16: 16, BFLOAT16: 16, FLOAT32: 32, float: 64}
+NAMES = {kind: kind.__name__ for kind in BITS} | {int: "int64", float: "float64"}
+KINDS = {name: kind for kind, name in NAMES.items()}
+FIT_FLOAT32 = {bool, INT8, INT16, UINT8, FLOAT16, BFLOAT16, FLOAT32}
+LOWEST, HIGHEST = -(2**63), 2**63 - 1
+
+
+class Undefined:
+    """What a shuffle reads from a lane that took no part. Harmless until it is used."""
+
+    report: Callable[[], None]
+
+    def _used(self, *_: object) -> bool:
+        self.report()
+        return False
+
+    __bool__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _used
+
+    def __index__(self) -> int:
+        return int(self._used())
+
+
+def uncovered(what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"The CPU interpreter does not cover {what}. docs/kernels.md lists what it does. "
+        "If numba supports it, launch the kernel on GPU tensors."
+    )
+
+
+def kind_of(value: Any) -> type:
+    if type(value) not in BITS:
+        raise uncovered(f"using a whole {type(value).__name__.lower()} as a number")
+    return type(value)
+
+
+def cast(kind: Any, value: Any) -> Any:
+    if (type(value) is kind and kind is not int) or type(value) is Undefined:
+        return value
+    kind_of(value)
+    if kind is FLOAT32:
+        return FLOAT32(ctypes.c_float(value).value)
+    if kind is float or kind is bool:
+        return kind(value)
+    if kind is FLOAT16:
+        return FLOAT16(np.float16(float(value)))
+    if kind is BFLOAT16:  # the top half of a float32, rounded to even
+        [bits] = struct.unpack("I", ctypes.c_float(value))
+        rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
+        return BFLOAT16(
+            value if value != value else struct.unpack("f", struct.pack("I", rounded))[0]
+        )
+    size = 1 << BITS[kind]
+    lowest = -size // 2 if kind in SIGNED else 0
+    if isinstance(value, float) and not lowest - 1 < value < lowest + size:
+        raise uncovered(f"turning {value} into {NAMES[kind]}, whose result is undefined")
+    return kind((int(value) - lowest) % size + lowest)
+
+
+def promoted(*kinds: type) -> type:
+    """Return the type in which numba does arithmetic on these types."""
+    if all(issubclass(kind, int) for kind in kinds):
+        return UINT64 if all(kind in UNSIGNED for kind in kinds) else int
+    if len(set(kinds)) == 1:
+        return kinds[0]
+    return FLOAT32 if FIT_FLOAT32.issuperset(kinds) else float
+
+
+def undefined_among(values: tuple) -> Undefined | None:
+    return next((value for value in values if type(value) is Undefined), None)
+
+
+def operation(on_ints: Callable | None, on_floats: Callable | None, typing: Callable) -> Callable:
+    """Return an operation that casts its operands to the type that `typing` gives for them."""
+
+    def apply(*values: Any) -> Any:
+        if (undefined := undefined_among(values)) is not None:
+            return undefined
+        kind = typing(*map(kind_of, values))
+        if issubclass(kind, float):
+            if on_floats is None:
+                raise TypeError("Bitwise operators and shifts take integers, but got a float.")
+            return cast(kind, float(on_floats(*(float(cast(kind, v)) for v in values))))
+        assert on_ints is not None
+        return cast(kind, int(on_ints(*(int(cast(kind, v)) for v in values))))
+
+    return apply
+
+
+def quick(op: Callable, general: Callable, *, floats: bool = False) -> Callable:
+    """Put a short cut for the commonest types in front of `general`. Most time is spent here."""
+    c_float = ctypes.c_float
+
+    def apply(a: Any, b: Any) -> Any:
+        kind = type(a)
+        if kind is type(b):
+            if kind is int:
+                result = op(a, b)
+                if LOWEST <= result <= HIGHEST:
+                    return result
+            elif floats and kind is FLOAT32:
+                return FLOAT32(c_float(op(a, b)).value)
+        if floats and (kind is float or type(b) is float) and kind in BITS and type(b) in BITS:
+            return op(a, b)
+        return general(a, b)
+
+    return apply
+
+
+def real(*kinds: type) -> type:
+    kind = promoted(*kinds)
+    return kind if issubclass(kind, float) else float
+
+
+def logical(*kinds: type) -> type:
+    return bool if set(kinds) == {bool} else promoted(*kinds)
+
+
+def unified(*kinds: type) -> type:
+    """Return the narrowest type that holds all of these, which `min` and `max` use."""
+    if len(set(kinds)) == 1 or not all(issubclass(kind, int) for kind in kinds):
+        return kinds[0] if len(set(kinds)) == 1 else promoted(*kinds)
+    if not SIGNED.keys() & kinds:
+        return KINDS[f"uint{max(BITS[kind] for kind in kinds)}"]
+    bits = max(BITS[kind] * (2 if kind in UNSIGNED else 1) for kind in kinds)
+    return KINDS.get(f"int{bits}", float)
+
+
+def shift(op: Callable) -> Callable:
+    def shifted(value: int, places: int) -> int:
+        if not 0 <= places < 64:
+            raise uncovered(f"a shift by {places} places, whose result is undefined")
+        return op(value, places)
+
+    return operation(shifted, None, lambda a, b: promoted(a) if issubclass(b, int) else float)
+
+
+def whole_power(base: int, exponent: int) -> int:
+    if exponent < 0:
+        raise uncovered("an integer to a negative power")
+    return pow(base, exponent, 2**64)
+
+
+def power_type(base: type, exponent: type) -> type:
+    narrow = issubclass(base, float) and base is not float and exponent is not float
+    return FLOAT32 if narrow else promoted(base, exponent)
+
+
+def floor_divide(a: int, b: int) -> int:
+    return a // b if b else 0
+
+
+def remainder(a: int, b: int) -> int:
+    return a % b if b else 0
+
+
+def invert(value: Any) -> Any:
+    return not value if type(value) is bool else operation(operator.invert, None, promoted)(value)
+
+
+# By the names of their syntax nodes.
+OPERATORS: dict[str, Callable] = {
+    **{
+        name: quick(op, operation(op, op, promoted), floats=True)
+        for name, op in [("Add", operator.add), ("Sub", operator.sub), ("Mult", operator.mul)]
+    },
+    **{
+        name: quick(op, operation(op, None, logical))
+        for name, op in [("BitAnd", int.__and__), ("BitOr", int.__or__), ("BitXor", int.__xor__)]
+    },
+    "Div": operation(None, np.divide, real),
+    "FloorDiv": quick(floor_divide, operation(floor_divide, np.floor_divide, promoted)),
+    "Mod": quick(remainder, operation(remainder, np.remainder, promoted)),
+    "Pow": operation(whole_power, np.power, power_type),
+    "LShift": shift(operator.lshift),
+    "RShift": shift(operator.rshift),
+    "USub": operation(operator.neg, operator.neg, promoted),
+    "UAdd": operation(operator.pos, operator.pos, promoted),
+    "Invert": invert,
+}
+
+
+def extreme(on_ints: Callable, on_floats: Callable) -> Callable:
+    """Return `min` or `max` as a GPU has them, which pass over NaN."""
+    apply = operation(lambda *v: on_ints(v), lambda *v: on_floats.reduce(v), unified)  # type: ignore[attr-defined]
+    return lambda *values: apply(*(values[0] if type(values[0]) is tuple else values))
+
+
+def to_int(value: Any) -> Any:
+    return value if type(value) in SIGNED or type(value) in UNSIGNED else cast(int, value)
+
+
+def to_float(value: Any) -> Any:
+    return value if isinstance(value, float) else cast(float, value)
+
+
+def rounded(value: Any, *digits: int) -> Any:
+    if digits:
+        raise uncovered("round() with a number of digits")
+    return cast(int, float(np.rint(value)) if isinstance(value, float) else value)
+
+
+def counting(*bounds: Any) -> Any:
+    if all(type(bound) is UINT64 for bound in bounds):
+        return map(UINT64, range(*bounds))
+    return range(*bounds)
+
+
+def show(*values: Any) -> None:
+    print(*(f"{value:f}" if isinstance(value, float) else value for value in values))
+
+
+BUILTINS: dict[Any, Callable] = {
+    abs: operation(abs, abs, lambda kind: kind),
+    min: extreme(min, np.fmin),
+    max: extreme(max, np.fmax),
+    int: to_int,
+    float: to_float,
+    round: rounded,
+    pow: OPERATORS["Pow"],
+    divmod: lambda a, b: (OPERATORS["FloorDiv"](a, b), OPERATORS["Mod"](a, b)),
+    range: counting,
+    print: show,
+    **{same: same for same in (bool, len, enumerate, zip)},
+}
+
+# NumPy's versions give infinity and NaN, as a GPU does, where Python's raise.
+NUMPY_NAMES = {name: f"arc{name[1:]}" for name in "asin acos atan atan2 asinh acosh atanh".split()}  # noqa: SIM905
+SAME_NAMES = (
+    "ceil copysign cos cosh degrees exp exp2 expm1 fabs floor fmod hypot log log10 log1p log2 "
+    "radians sin sinh sqrt tan tanh trunc"
+)
+MATH: dict[Any, Callable] = {
+    **{
+        getattr(math, name): operation(None, getattr(np, NUMPY_NAMES.get(name, name)), real)
+        for name in [*SAME_NAMES.split(), *NUMPY_NAMES]
+    },
+    **{f: operation(None, f, real) for f in (math.erf, math.erfc)},
+    **{f: f for f in (math.isnan, math.isinf, math.isfinite)},
+    math.pow: operation(
+        None, np.power, lambda a, b: a if (a, b) == (FLOAT32, INT32) else real(a, b)
+    ),
+}

@@ -1,0 +1,163 @@
+"""The threads of an interpreted launch, and the order in which they take turns.
+
+Blocks run one after another. Each thread runs until it ends or has to wait for others, and is
+then set aside as a greenlet. No finding depends on that order, only on which barriers there were.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from greenlet import getcurrent, greenlet
+
+from .hazards import Hazard, Site, ThreadId, hazard
+from .inspection import Request
+
+WARP = 32
+MOST_ACCESSES = 8_000_000
+
+Dims = tuple[int, ...]
+
+
+def padded(dims: Dims) -> Dims:
+    return (*dims, 1, 1)[:3]
+
+
+def indices(dims: Dims) -> Iterator[Dims]:
+    """Yield every (x, y, z) in CUDA's order, x changing fastest."""
+    return (index[::-1] for index in itertools.product(*map(range, padded(dims)[::-1])))
+
+
+@dataclass(slots=True, eq=False)
+class Thread:
+    block: Dims
+    index: Dims
+    warp: int
+    lane: int
+    # For each lane of its warp, how many of that lane's syncwarps are known to lie behind it.
+    synced: tuple[int, ...] = (0,) * WARP
+    wait: "Wait | None" = None
+
+
+@dataclass(slots=True)
+class Wait:
+    """A thread's stop at a barrier (with no mask) or at an operation of its warp."""
+
+    name: str
+    mask: int | None
+    path: tuple[Site, ...]  # the call, and the calls that led to it
+    value: Any
+    runner: Any = field(default_factory=getcurrent)
+
+
+class Launch:
+    """One launch in progress, and what has been found in it."""
+
+    def __init__(self, name: str, blocks: Dims, threads: Dims, *, counting: bool) -> None:
+        self.name, self.blocks, self.threads = name, blocks, threads
+        self.grid_dim, self.block_dim = padded(blocks), padded(threads)
+        self.thread: Thread
+        self.epoch = 0  # rises at every barrier
+        self.accesses = 0
+        self.shared: dict[Site, Any] = {}
+        self.findings: dict[tuple, Hazard] = {}
+        self.unwritten: list[tuple[Any, Callable]] = []
+        self.requests: dict[tuple, Request] | None = {} if counting else None
+        self.turns: defaultdict[tuple, int] = defaultdict(int)
+
+    def identify(self, thread: Thread) -> ThreadId:
+        return ThreadId(thread.block[: len(self.blocks)], thread.index[: len(self.threads)])
+
+    def report(self, cure: str, sites: list[Site], threads: list[Thread], what: str) -> None:
+        """Keep the first finding of each kind on each line. `what` has a {} for each thread."""
+        key = (sites[0][:2], cure.split()[0])
+        if key not in self.findings:
+            who = [self.identify(thread) for thread in threads]
+            what = what.format(*who)
+            self.findings[key] = hazard(cure, sites, who, what[0].upper() + what[1:])
+
+    def too_long(self) -> ValueError:
+        return ValueError(
+            f"{self.name} needs more than the {MOST_ACCESSES:,} reads and writes that the CPU "
+            "interpreter allows. Use smaller tensors or a GPU, or look for an endless loop."
+        )
+
+    def run(self, body: Callable[[], None]) -> None:
+        places = [(index, *divmod(n, WARP)) for n, index in enumerate(indices(self.threads))]
+        count = math.prod(self.blocks)
+        for done, block in enumerate(indices(self.blocks), 1):
+            self.shared.clear()
+            self.turns.clear()
+            self.run_block([Thread(block, *place) for place in places], body)
+            # A read that raced with its write only looked uninitialized because it ran first.
+            for cell, report in self.unwritten:
+                if not cell.raced:
+                    report()
+            self.unwritten.clear()
+            if self.accesses > MOST_ACCESSES / 100 and self.accesses / done > MOST_ACCESSES / count:
+                raise self.too_long()
+
+    def run_block(self, threads: list[Thread], body: Callable[[], None]) -> None:
+        unstarted = threads[::-1]
+
+        def work() -> None:  # one greenlet serves thread after thread, until one of them waits
+            getcurrent().launch = self
+            with np.errstate(all="ignore"):  # overflow and 0 / 0 are silent on a GPU
+                while unstarted:
+                    self.thread = unstarted.pop()
+                    body()
+
+        try:
+            while unstarted:
+                greenlet(work).switch()
+            while waiting := {t: t.wait for t in threads if t.wait}:
+                for group in self.ready_warps(waiting) or [self.past_barrier(threads, waiting)]:
+                    values = {n: waiting[thread].value for n, thread in group.items()}
+                    for thread in group.values():
+                        self.thread, thread.wait = thread, None
+                        waiting[thread].runner.switch(values)
+        finally:
+            for thread in threads:
+                if thread.wait:
+                    thread.wait.runner.throw()
+
+    def wait(self, name: str, mask: int | None, path: tuple[Site, ...], value: Any) -> dict:
+        """Set this thread aside until the others arrive, and return what each of them brought."""
+        self.thread.wait = Wait(name, mask, path, value)
+        return getcurrent().parent.switch()
+
+    def ready_warps(self, waiting: dict[Thread, Wait]) -> list[dict[int, Thread]]:
+        """Return the groups, by lane, in which every lane of the mask has arrived or ended."""
+        groups: defaultdict[tuple, dict[int, Thread]] = defaultdict(dict)
+        alive: defaultdict[int, int] = defaultdict(int)
+        for thread, wait in waiting.items():
+            alive[thread.warp] |= 1 << thread.lane
+            if wait.mask is not None:
+                groups[thread.warp, wait.mask, wait.name][thread.lane] = thread
+        return [
+            group
+            for (warp, mask, _), group in groups.items()
+            if sum(1 << lane for lane in group) == mask & alive[warp]
+        ]
+
+    def past_barrier(self, threads: list[Thread], waiting: dict[Thread, Wait]) -> dict[int, Thread]:
+        """Return the threads that go on when no warp can: all, unless something is wrong."""
+        first = min(waiting, key=lambda thread: waiting[thread].mask is None)
+        wait = waiting[first]
+        if wait.mask is not None:
+            what = f"{{}} waits at {wait.name} for the lanes of {wait.mask:#x}, but not all come."
+            self.report("barrier", [wait.path[0]], [first], what)
+            return {first.lane: first}
+        absent = [t for t in threads if not t.wait or t.wait.path != wait.path]
+        if absent:
+            instead = "waits at a different one" if absent[0].wait else "has finished"
+            what = f"{{}} waits at this barrier, but {{}} {instead}."
+            what += f" {len(absent)} of the block's {len(threads)} threads skip it."
+            self.report("barrier", [wait.path[0]], [first, absent[0]], what)
+        self.epoch += 1
+        self.turns.clear()
+        return dict(enumerate(waiting))

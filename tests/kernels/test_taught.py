@@ -1,0 +1,36 @@
+"""Every kernel that a chapter defines must compile, and not only pass the interpreter."""
+
+import json
+import linecache
+
+import pytest
+
+from d2l_parallel.course import experiments
+from d2l_parallel.course.recordings import course_folder
+from d2l_parallel.kernels.launcher import Kernel
+
+
+def code_of(path):
+    cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
+    return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+
+
+CHAPTERS = [p for p in sorted(course_folder().glob("*.ipynb")) if "numba" in "".join(code_of(p))]
+
+
+@pytest.mark.parametrize("path", CHAPTERS, ids=lambda path: path.stem)
+def test_taught_kernels_compile(path, to_ptx, launched, monkeypatch):
+    monkeypatch.setattr(experiments, "num_gpus", lambda: 0)
+    scope = {"__name__": "__main__"}
+    for n, source in enumerate(code_of(path)):
+        name = f"<{path.stem} cell {n}>"
+        linecache.cache[name] = (len(source), None, source.splitlines(True), name)
+        exec(compile(source, name, "exec"), scope)
+    for kernel, signature in launched:
+        to_ptx(kernel, signature)
+
+    raw = [v for v in scope.values() if "py_func" in dir(v) and not v.targetoptions.get("device")]
+    taught = {v.__wrapped__ for v in [*scope.values()] if isinstance(v, Kernel)}
+    taught |= {v.py_func for v in raw}
+    assert launched
+    assert not taught - {kernel.__wrapped__ for kernel, _ in launched}, "launch each one live"
