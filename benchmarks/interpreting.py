@@ -1,11 +1,10 @@
 """Our interpreter, with its checks on, against numba's simulator. Needs no GPU."""
 
-import json
 import os
-import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
+from subprocess import PIPE, Popen
 from typing import Any
 
 import torch
@@ -43,29 +42,43 @@ def tiled_matmul(a: Any, b: Any, out: Any) -> None:
 CASES = [(add, 64, torch.add), (tiled_matmul, 32, torch.mm), (tiled_matmul, 64, torch.mm)]
 
 
-def medians(wrap: Callable, convert: Callable) -> list[float]:
-    times = []
+def launches(wrap: Callable, convert: Callable) -> list[Callable]:
+    jobs: list[Callable] = []
     for fn, size, reference in CASES:
         a, b, out = (torch.rand(size, size) for _ in range(3))
         launch = wrap(fn)[(size // TILE, size // TILE), (TILE, TILE)]
-        times.append(dp.measure(partial(launch, *map(convert, (a, b, out))), repeats=3).median)
+        jobs.append(partial(launch, *map(convert, (a, b, out))))
+        jobs[-1]()
         torch.testing.assert_close(out, reference(a, b))  # type: ignore[operator]
-    return times
+    return jobs
+
+
+def simulate() -> None:
+    """Run the cases that are asked for. The simulator needs a process of its own."""
+    jobs = launches(cuda.jit, torch.Tensor.numpy)
+    for line in sys.stdin:
+        jobs[int(line)]()
+        print("done", flush=True)
 
 
 def main() -> None:
-    if os.environ.get("NUMBA_ENABLE_CUDASIM"):  # the simulator takes over its whole process
-        print(medians(cuda.jit, torch.Tensor.numpy))
-        return
     env = os.environ | {"NUMBA_ENABLE_CUDASIM": "1"}
-    theirs = json.loads(subprocess.check_output([sys.executable, __file__], env=env))
-    ours = medians(dp.kernel, lambda tensor: tensor)
-    rows = [
-        [f"`{fn.__name__}`, {size} × {size}", duration(slow), duration(fast), f"{slow / fast:.1f}×"]
-        for (fn, size, _), slow, fast in zip(CASES, theirs, ours, strict=True)
-    ]
+    command = [sys.executable, __file__]
+    with Popen(command, env=env, stdin=PIPE, stdout=PIPE, text=True) as simulator:
+
+        def simulated(case: int) -> None:
+            assert simulator.stdin and simulator.stdout
+            print(case, file=simulator.stdin, flush=True)
+            assert simulator.stdout.readline() == "done\n"
+
+        rows = []
+        for i, ours in enumerate(launches(dp.kernel, lambda tensor: tensor)):
+            c = dp.compare({"theirs": partial(simulated, i), "ours": ours}, check=False, repeats=7)
+            fn, size, _ = CASES[i]
+            times = [duration(c[name].median) for name in c]
+            rows.append([f"`{fn.__name__}`, {size} × {size}", *times, c.speedup("ours")])
     print_table(["Kernel", "Numba's simulator", "Interpreter", "Speed-up"], rows)
 
 
 if __name__ == "__main__":
-    main()
+    simulate() if os.environ.get("NUMBA_ENABLE_CUDASIM") else main()

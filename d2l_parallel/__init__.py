@@ -7,14 +7,19 @@
 [8.0, 18.0]
 """
 
-from . import kernels
+from . import course, kernels
 from .charts import explore, plot
+from .contexts import ThreadContext, current_context
 from .course.experiments import experiment
 from .devices import cpu, doctor, gpu, num_gpus, synchronize, try_all_gpus, try_gpu
 from .graphs import graphed
 from .kernels.hazards import KernelHazard
 from .kernels.launcher import kernel
 from .loops import run, run_parallel, run_serial
+from .pipelines import pipeline
+from .profiling.operators import benchmark_op
+from .profiling.recording import profile, region
+from .profiling.trace import load_trace
 from .records import Comparison, Measurement, Sweep, load
 from .timing import Benchmark, compare, measure, sweep
 from .version import __version__ as __version__
@@ -25,8 +30,12 @@ __all__ = [
     "KernelHazard",
     "Measurement",
     "Sweep",
+    "ThreadContext",
+    "benchmark_op",
     "compare",
+    "course",
     "cpu",
+    "current_context",
     "doctor",
     "experiment",
     "explore",
@@ -35,9 +44,13 @@ __all__ = [
     "kernel",
     "kernels",
     "load",
+    "load_trace",
     "measure",
     "num_gpus",
+    "pipeline",
     "plot",
+    "profile",
+    "region",
     "run",
     "run_parallel",
     "run_serial",

@@ -1,14 +1,13 @@
 """Capturing one CUDA graph, and leaving the GPU usable if that fails."""
 
 import ctypes
-import gc
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 
+from .modes import no_garbage_collection
 from .streams import driver
 
 INVALIDATED = 2  # CU_STREAM_CAPTURE_STATUS_INVALIDATED
@@ -20,11 +19,8 @@ def capture(fn: Callable[[], Any], stream: torch.cuda.Stream) -> tuple[torch.cud
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize(stream.device)  # the stream's last graph may still be running
     torch.cuda.empty_cache()  # frees the memory of dead graphs, which cannot be done in a capture
-    with ExitStack() as stack:
-        if gc.isenabled():
-            gc.disable()  # collecting a dead graph would ruin this capture
-            stack.callback(gc.enable)
-        stack.enter_context(torch.cuda.stream(stream))
+    # Collecting a dead graph would ruin this capture.
+    with no_garbage_collection(), torch.cuda.stream(stream):
         # Random state that is first made in inference mode could not be used outside it.
         with torch.inference_mode(False):
             graph.capture_begin(capture_error_mode="thread_local")

@@ -1,18 +1,21 @@
 """The two clocks: time on the wall, and time in which a GPU was busy."""
 
-import math
 import os
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from .devices import synchronize
+from .intervals import length, merged
 
 # The kernel interpreter counts its launches here, so that a timing of one can carry a warning.
 launches: Counter[str] = Counter()
+profiler_lock = threading.Lock()
 
 
 def wall_time(fn: Callable[[], Any], calls: int) -> float:
@@ -31,10 +34,9 @@ def device_time(fn: Callable[[], Any], calls: int) -> float:
     CUDA events would see one stream only, and would count its idle gaps. The profiler sees
     each kernel and copy on every stream, those that a graph launches included.
     """
-    prepare_profiler()
     synchronize()
     profiler = torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True)
-    with profiler:
+    with only_profiler(), profiler:
         wall_time(fn, calls)
     assert profiler.kineto_results is not None
     work = [
@@ -42,27 +44,20 @@ def device_time(fn: Callable[[], Any], calls: int) -> float:
         for event in profiler.kineto_results.events()
         if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation()
     ]
-    return sum(end - start for start, end in merged(work)) / 1e9
+    return length(merged(work)) / 1e9
 
 
-def prepare_profiler() -> None:
-    if torch.autograd._profiler_enabled():
+@contextmanager
+def only_profiler() -> Iterator[None]:
+    """Claim torch's profiler, of which a process can run one at a time."""
+    if torch.autograd._profiler_enabled() or not profiler_lock.acquire(blocking=False):
         raise RuntimeError(
             "A profiler is already running, and torch allows one at a time. "
-            "Move this call out of the `with profile()` block."
+            "Move this out of the `with profile()` block, or name a part of it with dp.region."
         )
-    # Otherwise each start and stop is logged to the notebook as red text.
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-
-
-def merged(intervals: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Return the same stretches of time in order, with those that touch joined."""
-    joined: list[tuple[int, int]] = []
-    reach = -math.inf
-    for start, end in sorted(intervals):
-        if start > reach:
-            joined.append((start, end))
-        elif end > reach:
-            joined[-1] = (joined[-1][0], end)
-        reach = joined[-1][1]
-    return joined
+    try:
+        # Otherwise each start and stop is logged to the notebook as red text.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+        yield
+    finally:
+        profiler_lock.release()

@@ -51,6 +51,26 @@ def try_all_gpus() -> list[torch.device]:
     return [gpu(i) for i in range(num_gpus())] or [cpu()]
 
 
+def chosen_device(device: str | int | torch.device | None) -> torch.device:
+    """Return a `device` argument as the CPU or a numbered GPU. None is the current GPU, if any."""
+    if device is None:
+        device = "cuda" if num_gpus() else "cpu"
+    try:
+        found = torch.device(f"cuda:{device}" if isinstance(device, int) else device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f'`device` must be like "cpu" or "cuda:0", but got {device!r}.') from None
+    if found.type == "cpu":
+        return cpu()
+    if found.type != "cuda":
+        raise ValueError(f'`device` is {found.type}, which has no CUDA streams. Pass "cpu".')
+    if (found.index or 0) >= num_gpus():
+        raise ValueError(
+            f"`device` is {found}, but torch sees {num_gpus()} GPUs here, numbered from 0. "
+            "Leave it out to use what there is."
+        )
+    return gpu(torch.cuda.current_device() if found.index is None else found.index)
+
+
 def gpus_in_use() -> list[int]:
     """Return the GPUs that this process has touched, without touching any other."""
     if not torch.cuda.is_initialized():

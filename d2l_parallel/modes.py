@@ -1,5 +1,6 @@
-"""Grad mode and autocast, which torch keeps for each thread."""
+"""Modes that helpers enter and put back: grad mode, autocast, garbage collection."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ import torch
 
 @dataclass(frozen=True)
 class Modes:
+    """What torch keeps for each thread, and a new thread does not inherit."""
+
     grad: bool
     inference: bool
     autocast: tuple[tuple[str, torch.dtype], ...]
@@ -35,3 +38,14 @@ class Modes:
             for kind, dtype in self.autocast:
                 stack.enter_context(torch.autocast(kind, dtype))
             yield
+
+
+@contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

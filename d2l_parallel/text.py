@@ -24,6 +24,12 @@ def width(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in letters)
 
 
+def shortened(name: str, most: int) -> str:
+    """Return a name on one line, with at most that many letters, all of them printable."""
+    cut = name if len(name) <= most else name[: most - 1] + "…"
+    return "".join(c if c.isprintable() else "\ufffd" for c in cut)
+
+
 def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
     return "\n".join(

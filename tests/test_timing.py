@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import d2l_parallel as dp
-from d2l_parallel.clocks import merged
+from d2l_parallel.intervals import merged
 from d2l_parallel.ratios import speedup, student_t
 
 

@@ -20,7 +20,8 @@ def plot(record: Any, ax: "Axes | None" = None) -> "Axes":
 def explore(record: Any) -> Any:
     """Return a record's chart under controls. End a cell with it, or pass it to `display`.
 
-    A sweep gets a slider for each axis. Viewers that run no widgets show the first picture.
+    A sweep gets a slider for each axis, and a trace gets two, to zoom and to pan. Viewers that
+    run no widgets show the first picture.
     """
     from .controls import explorer
 

@@ -6,12 +6,14 @@ Controls redraw an `ipywidgets.Image`. Output widgets and display updates would 
 import base64
 import functools
 import html
+import math
 from collections.abc import Callable
 from typing import Any, cast
 
 import ipywidgets as widgets
 from matplotlib.axes import Axes
 
+from ..profiling.trace import Trace
 from ..records import Sweep, point_name
 from .canvas import Chart, finish, new_axes
 from .drawing import draw
@@ -60,6 +62,8 @@ class Explorer(widgets.VBox):
 def explorer(record: Any) -> Explorer:
     if isinstance(record, Sweep):
         return sweep_explorer(record)
+    if isinstance(record, Trace):
+        return trace_explorer(record)
     return Explorer({}, lambda: draw(record, shown=False))
 
 
@@ -83,3 +87,24 @@ def sweep_explorer(s: Sweep) -> Explorer:
         return ax
 
     return Explorer(sliders, view)
+
+
+def trace_explorer(trace: Trace) -> Explorer:
+    first, last = trace._extent
+    deepest = max(1, int(math.log2(max(last - first, 1) / 5_000)))  # down to about 5 µs
+    zoom = widgets.SelectionSlider(
+        options=[(f"{2**n:,}×", 2**n) for n in range(deepest + 1)], continuous_update=False
+    )
+    centre = widgets.FloatSlider(50, max=100, readout_format=".3f", continuous_update=False)
+
+    def keep_steps_in_view(_: Any) -> None:  # an arrow key moves a quarter of the picture
+        centre.step = 25 / zoom.value
+
+    zoom.observe(keep_steps_in_view, "value")
+
+    def view(times: int, percent: float) -> Axes:
+        width = (last - first) / times
+        start = min(max(first + (last - first) * percent / 100 - width / 2, first), last - width)
+        return draw(trace, shown=False, window=(int(start), int(start + width)))
+
+    return Explorer({"zoom": zoom, "centre (%)": centre}, view)

@@ -4,8 +4,9 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
+from ..profiling.trace import Trace
 from ..records import Comparison, Measurement, Sweep
-from . import timings
+from . import timeline, timings
 from .canvas import new_axes
 
 
@@ -21,9 +22,11 @@ def draw(record: Any, ax: Axes | None = None, *, shown: bool = True, **view: Any
             chart, height = timings.draw_comparison, 1.5 + 0.5 * len(record.measurements)
         case Sweep():
             chart, height = timings.draw_sweep, 4.2
+        case Trace():
+            chart, height = timeline.draw_trace, timeline.height_for(record)
         case _:
             raise TypeError(
-                "`record` must be what measure, compare or sweep returned, but got "
+                "`record` must be a measurement, comparison, sweep, inspection or trace, but got "
                 f"{type(record).__name__}. For times of your own, pass dp.Measurement(times)."
             )
     ax = ax or new_axes(height, shown=shown)

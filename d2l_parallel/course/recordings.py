@@ -1,5 +1,7 @@
 """What an experiment returned on a GPU, as a file. See docs/formats.md."""
 
+import base64
+import gzip
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ import torch
 
 from .. import records
 from ..files import read_document, write_document
+from ..profiling.trace import Trace, trace_from
 
 MOST_ELEMENTS = 100_000
 
@@ -58,6 +61,9 @@ def encode(value: Any) -> Any:
         return {"kind": "tuple", "items": encode(list(value))}
     if isinstance(value, dict):
         return {"kind": "dict", "items": [[encode(k), encode(v)] for k, v in value.items()]}
+    if isinstance(value, Trace):
+        packed = base64.b64encode(gzip.compress(value._chrome_json(), mtime=0)).decode()
+        return {"kind": "trace", "machine": value.machine, "gzip": packed}
     if isinstance(value, records.Record):
         return records.to_json(value)
     if (
@@ -87,6 +93,9 @@ def decode(value: Any, origin: str) -> Any:
             return tuple(decode(value["items"], origin))
         case "dict":
             return dict(decode(value["items"], origin))
+        case "trace":
+            file = base64.b64decode(value["gzip"])
+            return trace_from(file, "its trace", machine=value["machine"], origin=origin)
         case "tensor":
             dtype = getattr(torch, value["dtype"])
             return torch.tensor(value["values"], dtype=dtype).reshape(value["shape"])

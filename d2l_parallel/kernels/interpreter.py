@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from ..clocks import launches
+from ..modes import no_garbage_collection
 from .inspection import Inspection
 from .memory import Array, Cell
 from .scalars import KINDS, uncovered
 from .threads import Dims, Launch
-from .translation import translate
+from .translation import syncs_warps, translate
 
 MOST_THREADS = 2**18
 MOST_ELEMENTS = 2**22
@@ -78,8 +79,8 @@ def interpret(
     check_size(fn.__name__, math.prod(blocks) * math.prod(threads), list(regions.values()))
     join_overlapping(list(regions.values()))
     launches["interpreted"] += 1
-    launch = Launch(fn.__name__, blocks, threads, counting=inspecting)
     body = translate(fn)
+    launch = Launch(fn.__name__, blocks, threads, counting=inspecting, warp_syncs=syncs_warps(body))
     values = [
         regions[name].array(launch) if name in regions else scalar(value)
         for name, value in arguments.items()
@@ -89,15 +90,19 @@ def interpret(
         if body(*values) is not None:
             raise TypeError(f"{fn.__name__} returns a value. A kernel writes to a tensor instead.")
 
-    try:
-        launch.run(thread)
-    except (ValueError, NotImplementedError):
-        if not launch.findings:  # otherwise it is most likely a result of the bug already found
-            raise
+    with no_garbage_collection():  # it would walk every remembered access, again and again
+        try:
+            launch.run(thread)
+            if not (launch.findings or inspecting):
+                for region in regions.values():
+                    region.commit()
+        except (ValueError, NotImplementedError):
+            if not launch.findings:  # otherwise it most likely follows from the bug already found
+                raise
+        finally:
+            for region in regions.values():
+                region.cells.clear()
     hazards = tuple(hazard for _, hazard in sorted(launch.findings.items()))
-    if not hazards and not inspecting:
-        for region in regions.values():
-            region.commit()
     return Inspection(fn.__name__, hazards, tuple((launch.requests or {}).values()))
 
 

@@ -28,12 +28,18 @@ def launch() -> Launch:
 def call_path() -> tuple[Site, ...]:
     """Return the kernel's call into this module, and the calls of device functions behind it."""
     frame: FrameType | None = sys._getframe(2)
-    path = []
+    path: tuple[Site, ...] = ()
     while frame:
-        if "__load" in frame.f_globals:
-            path.append((frame.f_code.co_filename, frame.f_lineno, frame.f_lasti))
+        sites = frame.f_globals.get("__sites")  # which only translated functions have
+        if sites is not None:
+            key = (frame.f_code.co_firstlineno, frame.f_lasti)
+            if key not in sites:  # finding a line number is slow
+                sites[key] = (frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)
+            path += (sites[key],)
+        elif path:
+            break
         frame = frame.f_back
-    return tuple(path)
+    return path
 
 
 def dim3(read: Callable[[Launch], tuple]) -> Any:
@@ -82,10 +88,10 @@ def local_array(shape: Any, dtype: Any, alignment: Any = None, name: str = "loca
     return new_array("local", shape, dtype, name)
 
 
-def barrier(combine: Callable) -> Callable:
+def barrier(combine: Callable | None) -> Callable:
     def wait(predicate: Any = 0) -> Any:
-        votes = launch().wait("syncthreads", None, call_path(), bool(predicate))
-        return combine(votes.values())
+        votes = getcurrent().launch.wait("syncthreads", None, call_path(), bool(predicate))
+        return combine and combine(votes.values())
 
     return wait
 
@@ -181,7 +187,7 @@ INTRINSICS: dict[str, Any] = {
     "gridsize": gridsize,
     "shared.array": shared_array,
     "local.array": local_array,
-    "syncthreads": barrier(lambda votes: None),
+    "syncthreads": barrier(None),
     "syncthreads_count": barrier(lambda votes: INT32(sum(votes))),
     "syncthreads_and": barrier(lambda votes: INT32(all(votes))),
     "syncthreads_or": barrier(lambda votes: INT32(any(votes))),

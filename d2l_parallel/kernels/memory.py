@@ -2,30 +2,36 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from .hazards import Site
 from .inspection import Request
-from .scalars import BITS, Undefined, cast, uncovered
+from .scalars import BITS, SIGNED, UNSIGNED, Undefined, cast, uncovered
 from .threads import MOST_ACCESSES, Launch, Thread
 
 # An access is (epoch, the thread's count of syncwarps, site, array, index). Only each thread's
 # latest is kept: whatever races with an earlier one races with that too.
 Accesses = dict[Thread, tuple]
 
+INDICES = frozenset(SIGNED | UNSIGNED)
 
+
+@dataclass(slots=True, eq=False)
 class Cell:
     """One element of memory. `writes` stored its present value, and `older` another."""
 
-    __slots__ = ("atomics", "older", "raced", "reads", "value", "writes")
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        self.raced = False
-        self.reads: Accesses = {}
-        self.writes: Accesses = {}
-        self.older: Accesses | None = None
-        self.atomics: Accesses | None = None
+    value: Any
+    reads: Accesses
+    writes: Accesses
+    older: Accesses | None = None
+    atomics: Accesses | None = None
+    raced: bool = False
+    # A digest of the above, which is all that most reads need to look at.
+    first_block: tuple | None = None  # to write it
+    written: int = -1  # the epoch of the last write
+    read: int = -1
+    reader: Any = None
 
 
 class Array:
@@ -48,6 +54,10 @@ class Array:
         self.cells, self.initial = {} if cells is None else cells, initial
         self.ndim, self.size = len(shape), functools.reduce(int.__mul__, shape, 1)
         self.dtype = functools.partial(cast, kind)
+        self.settled: dict[Any, Any] = {}  # by index: values that need no check in this epoch
+        real = space != "void"  # as the view of a row that does not exist is
+        self.matrix = (*shape, *strides) if real and self.ndim == 2 else None
+        self.vector = self.size if real and self.ndim == 1 else 0
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -80,7 +90,7 @@ class Array:
                 address += span.start * stride
                 shape.append(len(span))
                 strides.append(span.step * stride)
-            elif not isinstance(i, int) or type(i) is bool:
+            elif type(i) not in INDICES:
                 raise TypeError(f"{self.element(index)} needs integer indices. Use // and not /.")
             elif 0 <= i < size:
                 address += i * stride
@@ -110,14 +120,15 @@ class Array:
             raise launch.too_long()
         # Short cuts for what `locate` does, since most time is spent here.
         address: Any = None
-        if type(index) is int:
-            if self.ndim == 1 and 0 <= index < self.size:
-                address = self.start + index * self.strides[0]
-        elif type(index) is tuple and len(index) == self.ndim == 2:
-            (i, j), (rows, cols) = index, self.shape
-            if type(i) is type(j) is int and 0 <= i < rows and 0 <= j < cols:
-                address = self.start + i * self.strides[0] + j * self.strides[1]
-        if address is None or self.space == "void":
+        if type(index) is tuple:
+            if len(index) == 2 and self.matrix:
+                i, j = index
+                rows, cols, down, across = self.matrix
+                if type(i) in INDICES and type(j) in INDICES and 0 <= i < rows and 0 <= j < cols:
+                    address = self.start + i * down + j * across
+        elif type(index) in INDICES and 0 <= index < self.vector:
+            address = self.start + index * self.strides[0]
+        if address is None:
             address = self.locate(index, site, verb)
             if type(address) is not int:
                 return address
@@ -125,7 +136,7 @@ class Array:
             self.count(launch.requests, address, site, "load" if verb == "reads" else "store")
         cell = self.cells.get(address)
         if cell is None:
-            cell = self.cells[address] = Cell(self.initial(address))
+            cell = self.cells[address] = Cell(self.initial(address), {}, {})
         return cell
 
     def count(self, requests: dict[tuple, Request], address: int, site: Site, action: str) -> None:
@@ -178,19 +189,34 @@ class Array:
 
 
 def load(array: Any, index: Any, site: Site) -> Any:
+    if type(array) is Array and (value := array.settled.get(index)) is not None:
+        array.launch.accesses += 1
+        return value
+    return checked_load(array, index, site)
+
+
+def checked_load(array: Any, index: Any, site: Site) -> Any:
     if type(array) is not Array:
         return array[index]
     cell = array.touch(index, site, "reads")
     if type(cell) is not Cell:
         return array.kind(0) if cell is None else cell
-    thread, epoch = array.launch.thread, array.launch.epoch
-    for other, access in cell.writes.items():
-        if access[0] == epoch or other.block is not thread.block:
-            array.check(cell, index, site, "reads", cell.writes, "writes")
-            break
+    launch = array.launch
+    thread, epoch = launch.thread, launch.epoch
+    if cell.writes and (cell.written == epoch or cell.first_block is not thread.block):
+        array.check(cell, index, site, "reads", cell.writes, "writes")
+    elif cell.read == epoch and cell.reader is not thread and not cell.atomics:
+        # Whoever writes this before the next barrier races with one of its two readers, so
+        # more readers would tell us nothing. Tiles are read many times: this saves most of that.
+        apart = cell.reader.warp != thread.warp or not launch.warp_syncs
+        if apart and launch.requests is None:
+            if not array.settled:
+                launch.settled.append(array.settled)
+            array.settled[index] = cell.value
     if cell.atomics:
         array.check(cell, index, site, "reads", cell.atomics, "atomically updates")
     cell.reads[thread] = (epoch, thread.synced[thread.lane], site, array, index)
+    cell.read, cell.reader = epoch, thread
     return array.value_of(cell, index, site) if cell.value is None else cell.value
 
 
@@ -217,7 +243,8 @@ def store(value: Any, array: Any, index: Any, site: Site) -> None:
         array.check(cell, index, site, "writes", cell.older, "writes")
     thread = array.launch.thread
     cell.writes[thread] = (array.launch.epoch, thread.synced[thread.lane], site, array, index)
-    cell.value = value
+    cell.value, cell.written = value, array.launch.epoch
+    cell.first_block = cell.first_block or thread.block
 
 
 def update(array: Array, index: Any, site: Site, change: Callable[[Any], Any]) -> Any:

@@ -4,11 +4,12 @@ int64 and float64 are Python's int and float, and every other type is a subclass
 Integers widen to 64 bits, and wrap there. float32 stays float32 only beside types that fit in it.
 """
 
-import ctypes
+import functools
 import math
 import operator
 import struct
 from collections.abc import Callable
+from ctypes import c_float
 from typing import Any
 
 import numpy as np
@@ -61,13 +62,13 @@ def cast(kind: Any, value: Any) -> Any:
         return value
     kind_of(value)
     if kind is FLOAT32:
-        return FLOAT32(ctypes.c_float(value).value)
+        return FLOAT32(c_float(value).value)
     if kind is float or kind is bool:
         return kind(value)
     if kind is FLOAT16:
         return FLOAT16(np.float16(float(value)))
     if kind is BFLOAT16:  # the top half of a float32, rounded to even
-        [bits] = struct.unpack("I", ctypes.c_float(value))
+        [bits] = struct.unpack("I", c_float(value))
         rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
         return BFLOAT16(
             value if value != value else struct.unpack("f", struct.pack("I", rounded))[0]
@@ -88,16 +89,15 @@ def promoted(*kinds: type) -> type:
     return FLOAT32 if FIT_FLOAT32.issuperset(kinds) else float
 
 
-def undefined_among(values: tuple) -> Undefined | None:
-    return next((value for value in values if type(value) is Undefined), None)
-
-
 def operation(on_ints: Callable | None, on_floats: Callable | None, typing: Callable) -> Callable:
     """Return an operation that casts its operands to the type that `typing` gives for them."""
 
+    typing = functools.cache(typing)
+
     def apply(*values: Any) -> Any:
-        if (undefined := undefined_among(values)) is not None:
-            return undefined
+        for value in values:
+            if type(value) is Undefined:
+                return value
         kind = typing(*map(kind_of, values))
         if issubclass(kind, float):
             if on_floats is None:
@@ -111,18 +111,16 @@ def operation(on_ints: Callable | None, on_floats: Callable | None, typing: Call
 
 def quick(op: Callable, general: Callable, *, floats: bool = False) -> Callable:
     """Put a short cut for the commonest types in front of `general`. Most time is spent here."""
-    c_float = ctypes.c_float
 
     def apply(a: Any, b: Any) -> Any:
-        kind = type(a)
-        if kind is type(b):
-            if kind is int:
-                result = op(a, b)
-                if LOWEST <= result <= HIGHEST:
-                    return result
-            elif floats and kind is FLOAT32:
-                return FLOAT32(c_float(op(a, b)).value)
-        if floats and (kind is float or type(b) is float) and kind in BITS and type(b) in BITS:
+        left, right = type(a), type(b)
+        if floats and left is FLOAT32 is right:
+            return FLOAT32(c_float(op(a, b)).value)
+        if left in SIGNED and right in SIGNED:
+            result = op(a, b)
+            if LOWEST <= result <= HIGHEST:
+                return result
+        elif floats and (left is float or right is float) and left in BITS and right in BITS:
             return op(a, b)
         return general(a, b)
 
@@ -200,6 +198,13 @@ OPERATORS: dict[str, Callable] = {
     "UAdd": operation(operator.pos, operator.pos, promoted),
     "Invert": invert,
 }
+
+
+def multiply_add(total: Any, a: Any, b: Any) -> Any:
+    """Return `total + a * b`, which a GPU does in one step, with one rounding."""
+    if FLOAT32 is type(total) and FLOAT32 is type(a) and FLOAT32 is type(b):
+        return FLOAT32(c_float(total + a * b).value)
+    return OPERATORS["Add"](total, OPERATORS["Mult"](a, b))
 
 
 def extreme(on_ints: Callable, on_floats: Callable) -> Callable:

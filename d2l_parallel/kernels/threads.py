@@ -57,12 +57,19 @@ class Wait:
 class Launch:
     """One launch in progress, and what has been found in it."""
 
-    def __init__(self, name: str, blocks: Dims, threads: Dims, *, counting: bool) -> None:
+    def __init__(
+        self, name: str, blocks: Dims, threads: Dims, *, counting: bool, warp_syncs: bool
+    ) -> None:
         self.name, self.blocks, self.threads = name, blocks, threads
         self.grid_dim, self.block_dim = padded(blocks), padded(threads)
         self.thread: Thread
-        self.epoch = 0  # rises at every barrier
+        self.epoch = 0  # rises at every barrier, and with every block
+        self.settled: list[dict] = []  # short cuts that last for one epoch
+        self.warp_syncs = warp_syncs
         self.accesses = 0
+        self.unstarted: list[Thread] = []
+        self.runners: list[greenlet] = []
+        self.idle: list[greenlet] = []
         self.shared: dict[Site, Any] = {}
         self.findings: dict[tuple, Hazard] = {}
         self.unwritten: list[tuple[Any, Callable]] = []
@@ -86,44 +93,56 @@ class Launch:
             "interpreter allows. Use smaller tensors or a GPU, or look for an endless loop."
         )
 
+    def next_epoch(self) -> None:
+        self.epoch += 1
+        self.turns.clear()
+        while self.settled:
+            self.settled.pop().clear()
+
     def run(self, body: Callable[[], None]) -> None:
         places = [(index, *divmod(n, WARP)) for n, index in enumerate(indices(self.threads))]
         count = math.prod(self.blocks)
-        for done, block in enumerate(indices(self.blocks), 1):
-            self.shared.clear()
-            self.turns.clear()
-            self.run_block([Thread(block, *place) for place in places], body)
-            # A read that raced with its write only looked uninitialized because it ran first.
-            for cell, report in self.unwritten:
-                if not cell.raced:
-                    report()
-            self.unwritten.clear()
-            if self.accesses > MOST_ACCESSES / 100 and self.accesses / done > MOST_ACCESSES / count:
-                raise self.too_long()
+        try:
+            for done, block in enumerate(indices(self.blocks), 1):
+                self.run_block([Thread(block, *place) for place in places], body)
+                telling = self.accesses > MOST_ACCESSES / 100
+                if telling and self.accesses / done * count > MOST_ACCESSES:
+                    raise self.too_long()
+        finally:
+            for runner in self.runners:
+                runner.throw()
+
+    def serve(self, body: Callable[[], None]) -> None:
+        """Run thread after thread on one greenlet, which costs more to make than most threads."""
+        me = getcurrent()
+        me.launch = self
+        self.runners.append(me)
+        with np.errstate(all="ignore"):  # overflow and 0 / 0 are silent on a GPU
+            while True:
+                while self.unstarted:
+                    self.thread = self.unstarted.pop()
+                    body()
+                self.idle.append(me)
+                me.parent.switch()
 
     def run_block(self, threads: list[Thread], body: Callable[[], None]) -> None:
-        unstarted = threads[::-1]
-
-        def work() -> None:  # one greenlet serves thread after thread, until one of them waits
-            getcurrent().launch = self
-            with np.errstate(all="ignore"):  # overflow and 0 / 0 are silent on a GPU
-                while unstarted:
-                    self.thread = unstarted.pop()
-                    body()
-
-        try:
-            while unstarted:
-                greenlet(work).switch()
-            while waiting := {t: t.wait for t in threads if t.wait}:
-                for group in self.ready_warps(waiting) or [self.past_barrier(threads, waiting)]:
-                    values = {n: waiting[thread].value for n, thread in group.items()}
-                    for thread in group.values():
-                        self.thread, thread.wait = thread, None
-                        waiting[thread].runner.switch(values)
-        finally:
-            for thread in threads:
-                if thread.wait:
-                    thread.wait.runner.throw()
+        self.next_epoch()
+        self.unstarted = threads[::-1]
+        while self.unstarted:
+            (self.idle.pop() if self.idle else greenlet(self.serve)).switch(body)
+        while waiting := {t: t.wait for t in threads if t.wait}:
+            for group in self.ready_warps(waiting) or [self.past_barrier(threads, waiting)]:
+                values = {n: waiting[thread].value for n, thread in group.items()}
+                for thread in group.values():
+                    self.thread, thread.wait = thread, None
+                    waiting[thread].runner.switch(values)
+        # A read that raced with its write only looked uninitialized because it ran first.
+        for cell, report in self.unwritten:
+            if not cell.raced:
+                report()
+        self.unwritten.clear()
+        while self.shared:
+            self.shared.popitem()[1].cells.clear()
 
     def wait(self, name: str, mask: int | None, path: tuple[Site, ...], value: Any) -> dict:
         """Set this thread aside until the others arrive, and return what each of them brought."""
@@ -158,6 +177,5 @@ class Launch:
             what = f"{{}} waits at this barrier, but {{}} {instead}."
             what += f" {len(absent)} of the block's {len(threads)} threads skip it."
             self.report("barrier", [wait.path[0]], [first, absent[0]], what)
-        self.epoch += 1
-        self.turns.clear()
+        self.next_epoch()
         return dict(enumerate(waiting))

@@ -18,7 +18,7 @@ import numpy as np
 from ..sources import definitions_of
 from . import memory, scalars
 from .analysis import UNKNOWN, merging_variables, outer_names, resolve, viewed
-from .intrinsics import INTRINSICS, launch, local_array, shared_array
+from .intrinsics import INTRINSICS, launch, local_array, shared_array, syncwarp
 from .scalars import INT32, KINDS, OPERATORS, UINT64, cast, uncovered
 
 SYNTAX = (
@@ -45,6 +45,13 @@ def translate(fn: Callable, callers: tuple[Callable, ...] = ()) -> Callable:
             raise uncovered(f"recursion, as in {fn.__name__}")
         translated[fn] = Translator(fn, copy.deepcopy(trees[0]), (*callers, fn)).function()
     return translated[fn]
+
+
+def syncs_warps(function: Any) -> bool:
+    """Whether a translated function, or one that it calls, can reach `cuda.syncwarp`."""
+    scope = getattr(function, "__globals__", {})
+    used = [v for k, v in scope.items() if k.startswith("__value") and "__sites" in scope]
+    return function is syncwarp or any(map(syncs_warps, used))
 
 
 @functools.cache
@@ -100,7 +107,7 @@ class Translator(ast.NodeTransformer):
         self.fn, self.tree, self.callers = fn, tree, callers
         self.names = outer_names(fn, tree)
         self.serial = itertools.count()
-        self.scope: dict[str, Any] = {"__builtins__": {}, "__load": memory.load}
+        self.scope: dict[str, Any] = {"__builtins__": {}, "__sites": {}}
         self.seen: dict[str, set[type]] = {name: set() for name in merging_variables(tree)}
         self.literals: set[str] = set()  # the variables that hold a constant, so far
 
@@ -172,7 +179,14 @@ class Translator(ast.NodeTransformer):
         return OPERATORS[type(node.op).__name__]
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
-        return self.call(self.operator(node), self.visit(node.left), self.visit(node.right))
+        return self.arithmetic(node, self.visit(node.left), node.right)
+
+    def arithmetic(self, node: Any, left: ast.expr, right: ast.expr) -> ast.expr:
+        """Apply the operator of `node`. Of its operands, only `left` is translated yet."""
+        match node.op, right:
+            case ast.Add(), ast.BinOp(a, ast.Mult(), b):
+                return self.call(scalars.multiply_add, left, self.visit(a), self.visit(b))
+        return self.call(self.operator(node), left, self.visit(right))
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         if isinstance(node.op, ast.Not):
@@ -194,9 +208,9 @@ class Translator(ast.NodeTransformer):
             raise self.refuse(node, " as a loop variable")
         if isinstance(node.value, ast.Attribute):  # a.shape[0]
             return ast.Subscript(self.visit(node.value), self.index(node.slice), ast.Load())
-        return self.call(
-            memory.load, self.visit(node.value), self.index(node.slice), self.site(node)
-        )
+        sliced = any(isinstance(part, ast.Slice) for part in ast.walk(node.slice))
+        load = memory.checked_load if sliced else memory.load
+        return self.call(load, self.visit(node.value), self.index(node.slice), self.site(node))
 
     def held(self, value: ast.expr) -> tuple[ast.stmt, ast.Name]:
         """Return a statement that works out a value once, and the variable that then holds it."""
@@ -232,16 +246,16 @@ class Translator(ast.NodeTransformer):
         return self.visit_Assign(ast.Assign([node.target], node.value)) if node.value else []
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
-        target, op = node.target, self.operator(node)
+        target = node.target
         if isinstance(target, ast.Name):
             old: ast.expr = ast.Name(target.id, ast.Load())
-            return self.assignment(target, self.call(op, old, self.visit(node.value)))
+            return self.assignment(target, self.arithmetic(node, old, node.value))
         if not isinstance(target, ast.Subscript):
             raise self.refuse(node)
         get_array, array = self.held(self.visit(target.value))
         get_index, index = self.held(self.index(target.slice))
-        old = self.call(memory.load, array, index, self.site(target))
-        new = self.call(op, old, self.visit(node.value))
+        old = self.call(memory.checked_load, array, index, self.site(target))
+        new = self.arithmetic(node, old, node.value)
         put = self.call(memory.store, new, array, index, self.site(target))
         return [get_array, get_index, ast.Expr(put)]
 

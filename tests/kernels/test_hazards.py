@@ -138,6 +138,23 @@ def shuffle_is_no_memory_barrier(a, out):
     out[t] = a[t ^ 1]  # <- race
 
 
+@bug(1, 32)
+def late_reader_is_not_covered_by_a_syncwarp_of_early_ones(a, out):
+    t = cuda.threadIdx.x
+    out[t] = a[0]  # <- race
+    if t < 4:
+        cuda.syncwarp(0xF)
+    if t == 0:
+        a[0] = 5
+
+
+@bug()
+def last_of_many_readers_writes(a, out):
+    value = a[0]  # <- race
+    if cuda.threadIdx.x == 63:
+        a[0] = value + 1
+
+
 @bug(2, 1)
 def own_write_and_barrier_do_not_hide_another_blocks(a, out):
     a[0] = 7

@@ -1,0 +1,135 @@
+"""Priority, the pipeline, serving threads, and pinned memory for one operator."""
+
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from tables import print_comparisons, print_table
+
+import d2l_parallel as dp
+from d2l_parallel.text import duration
+
+
+def latency(context: dp.ThreadContext, load: Callable, x: torch.Tensor) -> float:
+    dp.synchronize()
+    with context:
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            for _ in range(12):
+                load()
+        start = time.perf_counter()
+        for _ in range(10):
+            x.add_(1)
+        torch.cuda.current_stream().synchronize()
+        return time.perf_counter() - start
+
+
+def priority() -> None:
+    large, square, x = (torch.rand(s, device=dp.gpu()) for s in [2**28, (4096, 4096), 8])  # type: ignore[call-overload]
+    contexts = [dp.ThreadContext("normal"), dp.ThreadContext("high")]
+    rows = []
+    for name, load in [
+        ("`sin_` of 1 GiB", large.sin_),
+        ("`mm` at 4096", partial(square.mm, square)),
+    ]:
+        rounds = [[latency(context, load, x) for context in contexts] for _ in range(21)]
+        normal, high = map(dp.Measurement, zip(*rounds[1:], strict=True))
+        cells = [f"{duration(m.median)} ({duration(max(m.samples))})" for m in (normal, high)]
+        rows.append([name, *cells, f"{normal.median / high.median:.1f}×"])
+    print_table(["Load", "Normal: median (worst)", "High", "Ratio"], rows)
+
+
+def used(results: Iterable[torch.Tensor]) -> list[float]:
+    return [result[0, 0].item() for result in results]
+
+
+def pipeline() -> None:
+    ordinary = list(torch.rand(16, 2048, 4096))  # 32 MiB each
+    pinned = [batch.pin_memory() for batch in ordinary]
+    x, out = pinned[0].cuda(), torch.empty_like(pinned[0], pin_memory=True)
+    upload = dp.measure(partial(x.copy_, pinned[0]), budget=0.05).median
+    weights = torch.rand(4096, 2048, device=dp.gpu())
+    width = 64 * round(32 * upload / dp.measure(partial(x.mm, weights), budget=0.05).median)
+    weights = torch.rand(4096, width, device=dp.gpu()) / 4096
+
+    def fn(x: torch.Tensor) -> torch.Tensor:
+        return x + (x @ weights)[:, :1]
+
+    def in_series(batch: torch.Tensor) -> torch.Tensor:
+        return out.copy_(fn(batch.cuda(non_blocking=True)))
+
+    up, down, y = torch.cuda.Stream(), torch.cuda.Stream(), x.clone()
+
+    def copies_alone() -> None:
+        for batch in pinned:
+            with up:
+                x.copy_(batch, non_blocking=True)
+            with down:
+                out.copy_(y, non_blocking=True)
+
+    stages = [partial(x.copy_, pinned[0]), partial(fn, x), partial(out.copy_, y)]
+    times = [duration(dp.measure(stage, budget=0.05).median) for stage in stages]
+    print_table(["Upload of one batch", "Compute", "Download"], [times])
+
+    def series() -> list[float]:
+        return used(map(in_series, pinned))
+
+    usual = {"a": lambda: used(fn(b.cuda()).cpu() for b in ordinary)}
+    pairs: dict[str, dict[str, Any]] = {
+        "Pinned batches: in series, `pipeline`": {
+            "a": series,
+            "b": lambda: used(dp.pipeline(fn, pinned)),
+        },
+        "Ordinary batches: `fn(x.cuda()).cpu()`, `pipeline`": usual
+        | {"b": lambda: used(dp.pipeline(fn, ordinary))},
+    }
+    results = {name: dp.compare(pair, repeats=9) for name, pair in pairs.items()}
+    limit = dp.compare({"a": series, "b": copies_alone}, repeats=9, check=False)
+    print_comparisons(results | {"The limit: in series, the two copies alone": limit})
+
+
+def serving() -> None:
+    model = dp.course.resnet50().to(dp.gpu()).eval().requires_grad_(False)
+    image = torch.rand(1, 3, 224, 224, device=dp.gpu())
+    lanes: dict[str, list] = {"a": [nullcontext()] * 4, "b": [dp.ThreadContext() for _ in range(4)]}
+
+    def serve(fn: Callable, requests: int, context: Any) -> torch.Tensor:
+        with context:
+            for _ in range(requests):
+                answer = fn(image)
+                torch.cuda.current_stream().record_event().synchronize()
+        return answer
+
+    results = {}
+    with ThreadPoolExecutor(4) as pool:
+
+        def everyone(work: Callable, contexts: list) -> list:
+            return list(pool.map(work, contexts))
+
+        cases: list[tuple] = [("eager", model, 4), ("graphs", dp.graphed(model), 40)]
+        for name, fn, requests in cases:
+            jobs = {k: partial(everyone, partial(serve, fn, requests), v) for k, v in lanes.items()}
+            label = f"{4 * requests} requests, {name}: one stream, a stream each"
+            results[label] = dp.compare(jobs, repeats=9)
+    print_comparisons(results)
+
+
+def pinning() -> None:
+    x = torch.randn(6_400_000)
+    slow, fast = (
+        dp.benchmark_op(torch.abs, x, repeat=30, pinned=p)["speed"] for p in (False, True)
+    )
+    parts = ["feed", "compute", "fetch", "total"]
+    rows = [
+        [name, *(f"{speed[p]:.3f}" for p in parts), f"{slow['total'] / speed['total']:.1f}×"]
+        for name, speed in [("pageable", slow), ("pinned", fast)]
+    ]
+    print_table(["Host memory", *(f"{part} (ms)" for part in parts), "Speed-up"], rows)
+
+
+if __name__ == "__main__":
+    for table in (pinning, priority, pipeline, serving):
+        table()

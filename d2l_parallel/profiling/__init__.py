@@ -1,0 +1,1 @@
+"""Recording, reading, reporting on and diagnosing traces."""

@@ -1,0 +1,245 @@
+"""Where a trace's time went. Each moment is given to at most one kind: see docs/profiling.md."""
+
+import functools
+import re
+import textwrap
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from ..intervals import Interval, length, merged, split
+from ..text import duration, shortened
+from .events import Event, Events, brief, outermost, waits_in
+from .writing import anonymous
+
+SMALLEST_SHARE = 0.05
+LARGE_COPY = 64 * 1024  # bytes. A smaller one costs only the wait that comes with it
+LONG_PAUSE = 1_000_000  # ns between operators: too long to be the cost of launching
+KERNEL_GAP = 20_000  # ns: up to this, the GPU's own pause between kernels that are queued
+
+LOADER = re.compile(r"enumerate\(DataLoader\)|enumerate\(DataPipe\)")
+COLLECTIVE = re.compile(r"^(void )?(nccl|rccl|gloo:|c10d::|msccl)", re.IGNORECASE)
+LIBRARY = re.compile(
+    r"^(<built-in|<frozen|torch[/\\]|nn\.Module|contextlib)|site-packages|d2l_parallel"
+)
+
+EVIDENCE = {
+    "input": "The GPU had nothing to do while the host got data ready or did other work",
+    "launch": "The GPU ran out of work between launches",
+    "sync": "The GPU ran out of work because the host had stopped launching to wait for it",
+    "copy": "Nothing was computed while data was copied",
+    "communication": "Nothing was computed while processes exchanged data",
+    "compute": "The processor was doing the work itself",
+}
+ADVICE = {
+    "input": "Prepare batches while the GPU works: DataLoader(num_workers=4, "
+    "persistent_workers=True), or do the slow part once, beforehand.",
+    "launch": "Launch less often: dp.graphed(fn) or torch.cuda.graph, fused operators or "
+    "torch.compile, or a larger batch.",
+    "sync": "Keep values on the GPU: add up loss.detach() and call .item() once in many steps, "
+    "and drop print, `if tensor` and synchronize from the loop.",
+    "copy": "Pin host memory (pin_memory=True) and copy with non_blocking=True. Then copy on a "
+    "stream of its own, as dp.pipeline does, or keep the data on the GPU.",
+    "communication": "Overlap it with compute, as DistributedDataParallel does, or send less "
+    "(no_sync() while accumulating, 16-bit gradients). A long collective may be waiting for a "
+    "slow rank: profile that one.",
+    "compute": "Only less work or faster kernels will help: try torch.autocast, channels_last "
+    "or torch.compile on the operator named here.",
+}
+
+Piece = tuple[int, int, Event]  # a stretch of time, and the event to blame for it
+
+
+@dataclass(frozen=True, repr=False)
+class Finding:
+    kind: str
+    seconds: float
+    evidence: str
+    advice: str
+
+    def __repr__(self) -> str:
+        parts = (f"evidence: {self.evidence}", f"advice: {self.advice}")
+        text = [
+            textwrap.fill(p, 96, initial_indent="  | ", subsequent_indent="  | ") for p in parts
+        ]
+        return "\n".join([f"{self.kind}: {duration(self.seconds)}", *text])
+
+
+class Findings(list[Finding]):
+    def __repr__(self) -> str:
+        return "\n".join(["Where the time went:", *map(repr, self)])
+
+
+class Host:
+    """The host's side of a trace, arranged for asking what it was doing."""
+
+    def __init__(self, events: Events) -> None:
+        self.threads, self.start = events.threads, events.start()
+        self.work = {w.correlation: w for w in reversed(events.work)}
+        self.work.pop(None, None)
+        self.launches = {
+            e.correlation: e
+            for thread in self.threads.values()
+            for e in thread
+            if e.correlation in self.work
+        }
+        # Threads that never launch, such as a loader's helpers, do not hold the GPU up.
+        self.lanes = {call.lane for call in self.launches.values()} or set(self.threads)
+        self.operators = {
+            lane: outermost(self.threads[lane], ("op", "call")) for lane in self.lanes
+        }
+        self.starts = {lane: [op.start for op in ops] for lane, ops in self.operators.items()}
+
+    def operator_of(self, event: Event) -> Event:
+        """Return the outermost operator around a call, or around the launch of GPU work."""
+        call = self.launches.get(event.correlation, event)
+        if call.kind != "call" or call.lane not in self.lanes:
+            return call
+        return self.operators[call.lane][bisect_right(self.starts[call.lane], call.start) - 1]
+
+    def named(self, pattern: re.Pattern) -> list[Event]:
+        matches: Callable = functools.cache(pattern.search)
+        events = (e for lane in self.lanes for e in self.threads[lane] if e.kind != "frame")
+        return in_order(e for e in events if matches(e.name))
+
+    def pauses(self) -> list[Event]:
+        """Return the long stretches in which no operator launched anything or waited."""
+        active = [self.operator_of(call) for call in self.launches.values()]
+        active += [wait for lane in self.lanes for wait in waits_in(self.threads[lane], self.work)]
+        found: list[Event] = []
+        reach = self.start
+        for op in in_order(active):
+            if op.start - reach > LONG_PAUSE:
+                name = "host code that launches nothing"
+                found.append(Event(reach, op.start, "pause", name, op.lane, None, 0))
+            reach = max(reach, op.end)
+        return found
+
+    def place(self, event: Event) -> str:
+        """Name an event, with its region and, where stacks were recorded, its function."""
+        text = shortened(brief(event.name), 70)
+        middle = (event.start + event.end) // 2
+        thread = self.threads.get(event.lane, [])
+        around = [e for e in thread if e.start <= middle < e.end and e is not event]
+        if regions := [e for e in around if e.kind == "region" and not LOADER.search(e.name)]:
+            text += f" in region '{shortened(regions[-1].name, 50)}'"
+        if frames := [e for e in around if e.kind == "frame" and not LIBRARY.search(e.name)]:
+            text += f" at {shortened(anonymous(frames[-1].name), 120)}"
+        return text
+
+
+def in_order(events: Iterable[Event]) -> list[Event]:
+    return sorted(events, key=lambda event: event[:5])
+
+
+def work_kind(event: Event) -> str:
+    if event.kind == "kernel" and COLLECTIVE.match(event.name):
+        return "communication"
+    crosses = event.kind in ("upload", "download") or (
+        event.kind == "copy" and "PtoP" in event.name
+    )
+    return "copy" if crosses else "compute"
+
+
+def gpu_pieces(events: Events, host: Host) -> dict[str, list[Piece]]:
+    pieces: defaultdict[str, list[Piece]] = defaultdict(list)
+    left = [(host.start, max(work.end for work in events.work))]
+
+    def give(kind: str, covers: list[Event]) -> None:
+        nonlocal left
+        under, left = split(left, covers)
+        pieces[kind] += under
+
+    # While the GPU is busy, the time goes to what it is doing.
+    by_kind = defaultdict(list)
+    for work in events.work:
+        by_kind[work_kind(work)].append(work)
+    for kind in ("compute", "communication", "copy"):
+        give(kind, by_kind[kind])
+
+    # While it is idle, the time goes to what the host is doing, if the host is to blame.
+    starts = [work.start for work in events.work]
+    idle = []
+    for start, end in left:
+        following = events.work[min(bisect_left(starts, end), len(starts) - 1)]
+        launch = host.launches.get(following.correlation)
+        asked = min(max(launch.end, start), end) if launch else end
+        if asked == start and end - start <= KERNEL_GAP:
+            pieces[work_kind(following)].append((start, end, following))
+        elif end - asked <= KERNEL_GAP:
+            idle.append((start, end))
+        elif asked > start:  # after that it was queued behind something that the trace lacks
+            idle.append((start, asked))
+    left = idle
+    large = [w for w in by_kind["copy"] if w.bytes >= LARGE_COPY and w.correlation in host.launches]
+    copying = in_order(map(host.operator_of, large))
+    give("input", host.named(LOADER))
+    give("communication", host.named(COLLECTIVE))
+    give("copy", copying)
+    give("input", host.pauses())
+
+    # A host that had not waited would be that much further ahead. So each wait takes the blame
+    # for as much of the idle time after it as it lasted, and launching takes the rest.
+    waits = in_order(w for lane in host.lanes for w in waits_in(host.threads[lane], host.work))[
+        ::-1
+    ]
+    lost: list[tuple[int, Event]] = []
+    copies = set(copying)
+    for start, end in left:
+        while waits and waits[-1].start < end:
+            wait = waits.pop()
+            lost.append((wait.end - wait.start, host.operator_of(wait)))
+        while lost and start < end:
+            lead, operator = lost.pop()
+            stop = min(start + lead, end)
+            pieces["copy" if operator in copies else "sync"].append((start, stop, operator))
+            if lead > stop - start:
+                lost.append((lead - (stop - start), operator))
+            start = stop
+        if start < end:
+            following = events.work[min(bisect_left(starts, end), len(starts) - 1)]
+            pieces["launch"].append((start, end, following))
+    return pieces
+
+
+def cpu_pieces(host: Host) -> dict[str, list[Piece]]:
+    operators = in_order(op for ops in host.operators.values() for op in ops)
+    covers = {"input": host.named(LOADER), "communication": host.named(COLLECTIVE)}
+    covers["compute"] = operators
+    left: list[Interval] = merged(e for events in covers.values() for e in events)
+    pieces = {}
+    for kind, events in covers.items():
+        pieces[kind], left = split(left, events)
+    return pieces
+
+
+def finding(kind: str, pieces: list[Piece], host: Host, total: int) -> Finding:
+    blamed: Counter[str] = Counter()
+    example: dict[str, tuple[int, Event]] = {}
+    for start, end, event in pieces:
+        operator = host.operator_of(event)
+        if operator.kind == "call":  # launched by no operator, so the work's own name says more
+            operator = operator._replace(name=event.name)
+        blamed[operator.name] += end - start
+        if operator.name not in example or end - start > example[operator.name][0]:
+            example[operator.name] = (end - start, operator)
+    [(name, time)] = blamed.most_common(1)
+    evidence = (
+        f"{EVIDENCE[kind]}, for {length(pieces) / total:.1%} of the time. The largest part, "
+        f"{duration(time / 1e9)}, belongs to {host.place(example[name][1])}."
+    )
+    if kind == "copy":
+        pageable = sum("Pageable" in event.name for *_, event in pieces)
+        evidence += " Some host memory is not pinned." if pageable else ""
+    return Finding(kind, length(pieces) / 1e9, evidence, ADVICE[kind])
+
+
+def diagnose(events: Events) -> Findings:
+    host = Host(events)
+    pieces = gpu_pieces(events, host) if events.work else cpu_pieces(host)
+    times = {kind: length(found) for kind, found in pieces.items()}
+    total = sum(times.values())
+    kinds = [kind for kind, time in times.items() if time and time >= SMALLEST_SHARE * total]
+    kinds.sort(key=lambda kind: -times[kind])
+    return Findings(finding(kind, pieces[kind], host, total) for kind in kinds)

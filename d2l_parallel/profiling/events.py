@@ -1,0 +1,134 @@
+"""A trace's events in one form, whichever version of torch, and whichever GPU, wrote them."""
+
+import functools
+from collections import defaultdict
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+Lane = tuple[str, str]  # a process and a thread, or a device and a stream
+
+KINDS = {
+    **dict.fromkeys(["cpu_op", "operator", ""], "op"),
+    **dict.fromkeys(["cuda_runtime", "cuda_driver", "runtime"], "call"),
+    **dict.fromkeys(["gpu_memcpy", "memcpy"], "copy"),
+    **dict.fromkeys(["gpu_memset", "memset"], "memset"),
+    "user_annotation": "region",
+    "python_function": "frame",
+    "kernel": "kernel",
+}
+COPIES = ("upload", "download", "copy")
+ON_GPU = {"kernel", "memset", *COPIES}
+OUTERMOST_FIRST = {"frame": 0, "region": 1, "op": 2, "call": 3}
+
+
+class Event(NamedTuple):
+    start: int  # nanoseconds
+    end: int
+    kind: str
+    name: str
+    lane: Lane
+    correlation: int | None  # shared by a call and the GPU work that it launched
+    bytes: int
+
+
+class Events(NamedTuple):
+    """The host's events for each thread, outer before inner, and the GPU's in order."""
+
+    threads: dict[Lane, list[Event]]
+    work: list[Event]
+
+    def start(self) -> int:
+        """Return when the first event began, Python's frames aside: they outlast the profile."""
+        lanes = [*self.threads.values(), self.work]
+        firsts = (next((e for e in lane if e.kind != "frame"), None) for lane in lanes)
+        return min((event.start for event in firsts if event), default=0)
+
+
+def nanoseconds(microseconds: Any) -> int:
+    if type(microseconds) is int:
+        return microseconds * 1000
+    exact = Decimal(microseconds)
+    if not exact.adjusted() < 30:
+        raise ValueError(f"{microseconds} is no time")
+    return round(exact * 1000)
+
+
+def kind_of(category: Any, name: str) -> str | None:
+    kind = KINDS.get(str(category).lower())
+    if category == "Operator" and "::" not in name and "Backward" not in name:
+        return "region"  # old traces have one category for both
+    if kind == "copy":
+        if "HtoD" in name or "HostToDevice" in name:
+            return "upload"
+        if "DtoH" in name or "DeviceToHost" in name:
+            return "download"
+    return kind
+
+
+def events_of(raw_events: list[Any]) -> Events:
+    threads: defaultdict[Lane, list[Event]] = defaultdict(list)
+    work = []
+    kind_for = functools.cache(kind_of)
+    lane_for = functools.cache(lambda a, b: (str(a), str(b).removeprefix("stream ")))
+    new = tuple.__new__  # much quicker than Event(), and traces are long
+    for raw in raw_events:
+        if type(raw) is not dict or raw.get("ph") != "X":
+            continue
+        try:
+            name = str(raw.get("name", ""))
+            kind = kind_for(raw.get("cat", ""), name)
+            if kind is None:
+                continue
+            start = nanoseconds(raw["ts"])
+            end = start + max(nanoseconds(raw.get("dur", 0)), 0)
+            pid, tid, correlation, size = raw.get("pid"), raw.get("tid"), None, 0
+            if kind == "call" or kind in ON_GPU:
+                args = raw.get("args") or {}
+                correlation = int(args["correlation"]) if "correlation" in args else None
+            if kind in ON_GPU:
+                lane = lane_for(args.get("device", pid), args.get("stream", tid))
+                size = int(args.get("bytes", 0))
+                work.append(new(Event, (start, end, kind, name, lane, correlation, size)))
+            else:
+                lane = lane_for(pid, tid)
+                threads[lane].append(new(Event, (start, end, kind, name, lane, correlation, 0)))
+        except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError):
+            raise ValueError(f"This trace has a damaged event: {raw!r:.200}") from None
+    for events in threads.values():
+        events.sort(key=lambda e: (e.start, -e.end, OUTERMOST_FIRST[e.kind], e.name))
+    work.sort(key=lambda event: event[:5])
+    return Events(dict(sorted(threads.items(), key=lambda item: (item[1][0].start, item[0]))), work)
+
+
+def brief(name: str) -> str:
+    """Drop the parts of a name that every kernel, or every step of a backward pass, has."""
+    for noise in (
+        "void ",
+        "at::native::",
+        "(anonymous namespace)::",
+        "autograd::engine::evaluate_function: ",
+    ):
+        name = name.replace(noise, "")
+    return name
+
+
+def outermost(events: list[Event], kinds: tuple[str, ...]) -> list[Event]:
+    """Return those of a thread's events of these kinds that lie inside no other."""
+    found: list[Event] = []
+    for event in events:
+        if event.kind in kinds and (not found or event.end > found[-1].end):
+            found.append(event)
+    return found
+
+
+def waits_in(events: list[Event], work: dict[Any, Event]) -> list[Event]:
+    """Return the calls in which a thread stood still for the GPU. `work` is by correlation."""
+
+    def blocks(call: Event) -> bool:
+        if "Memcpy" not in call.name:
+            return "Synchronize" in call.name
+        copy = work.get(call.correlation)
+        pageable = copy is not None and copy.kind == "download" and "Pageable" in copy.name
+        return pageable or "Async" not in call.name
+
+    return [event for event in events if event.kind == "call" and blocks(event)]

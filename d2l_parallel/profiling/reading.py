@@ -1,0 +1,77 @@
+"""From the bytes of a Chrome trace, in whatever state they arrive, to its JSON."""
+
+import gzip
+import io
+import json
+import zlib
+from decimal import Decimal
+from typing import Any
+
+from ..modes import no_garbage_collection
+
+MOST_BYTES = 2**30  # unpacked. Parsing takes about six times as much memory
+CHUNK = 2**24
+
+
+def check_size(size: int, name: str) -> None:
+    if size > MOST_BYTES:
+        raise ValueError(
+            f"{name} is over the limit of {MOST_BYTES / 2**20:,.0f} MiB unpacked. "
+            "Profile fewer steps, or leave out with_stack=True."
+        )
+
+
+def unpacked(file: bytes, name: str) -> bytes:
+    if not file.startswith(b"\x1f\x8b"):
+        return file
+    source, chunks = gzip.GzipFile(fileobj=io.BytesIO(file)), []
+    try:
+        while chunk := source.read(CHUNK):
+            chunks.append(chunk)
+            check_size(source.tell(), name)
+    except EOFError:
+        raise truncated(name) from None
+    except (zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(f"{name} is a damaged gzip file ({error}). Copy it again.") from None
+    return b"".join(chunks)
+
+
+def truncated(name: str) -> ValueError:
+    return ValueError(
+        f"{name} is truncated. Copy it again, or export it again once profiling ends."
+    )
+
+
+def parse(file: bytes, name: str) -> dict[str, Any]:
+    """Return a trace's JSON, with its events under "traceEvents" and its decimals exact."""
+    data = unpacked(file, name)
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    del data
+    if not text or text.isspace():
+        raise ValueError(f"{name} is empty. Export the trace again once profiling ends.")
+    how = "Record one with dp.profile(), or with torch.profiler's export_chrome_trace()."
+    try:
+        with no_garbage_collection():
+            # A float could not hold the nanoseconds of a timestamp such as 1712195495505543.201.
+            document = json.loads(text, parse_float=Decimal, strict=False)
+    except RecursionError:
+        raise ValueError(f"{name} is nested far too deeply to be a trace. {how}") from None
+    except ValueError as error:
+        if text.lstrip()[0] not in "{[":
+            raise ValueError(f"{name} is not JSON, so it is not a trace. {how}") from None
+        near_end = getattr(error, "pos", 0) >= len(text.rstrip()) - 8
+        if near_end or "Unterminated string" in str(error):
+            raise truncated(name) from None
+        raise ValueError(f"{name} is damaged JSON ({error}). Export it again.") from None
+
+    if isinstance(document, dict) and "nodes" in document and "schema" in document:
+        raise ValueError(
+            f"{name} is an execution trace: a graph of operators, with no times. {how}"
+        )
+    document = document if isinstance(document, dict) else {"traceEvents": document or None}
+    events = document.get("traceEvents")
+    if not isinstance(events, list) or (
+        events and not any(isinstance(event, dict) and "ph" in event for event in events)
+    ):
+        raise ValueError(f"{name} is JSON, but not a trace: it has no trace events. {how}")
+    return document

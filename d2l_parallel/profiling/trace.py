@@ -1,0 +1,129 @@
+"""A profile: what ran, on which thread or stream, and when."""
+
+import functools
+import gzip
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..files import PathLike, write_atomically
+from ..intervals import Interval, length, merged
+from ..modes import no_garbage_collection
+from ..records import Record
+from ..text import duration, table
+from .diagnosis import Findings, diagnose
+from .events import COPIES, Event, Events, events_of
+from .reading import check_size, parse
+from .report import Report, report
+from .writing import chrome_json
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """A GPU's kernels, copies and memsets, in seconds and in counts."""
+
+    span: float  # from the start of the first to the end of the last
+    busy: float  # the time in which any ran
+    idle: float
+    overlap: float  # the time in which two or more streams each ran one
+    kernels: int
+    copies: int
+
+    def __repr__(self) -> str:
+        values = [duration(v) if isinstance(v, float) else f"n={v}" for v in vars(self).values()]
+        return table([list(vars(self)), values])
+
+
+def overlaps(work: list[Event]) -> list[Interval]:
+    """Return the stretches in which two or more streams are busy."""
+    streams = defaultdict(list)
+    for event in work:
+        streams[event.lane].append(event)
+    found: list[Interval] = []
+    reach = None
+    for start, end in sorted(span for events in streams.values() for span in merged(events)):
+        if reach is not None and start < reach:
+            found.append((start, min(end, reach)))
+        reach = end if reach is None else max(reach, end)
+    return merged(found)
+
+
+@dataclass(frozen=True, repr=False)
+class Trace(Record):
+    _file: bytes  # as it was read: far smaller than its parsed JSON, which only saving needs
+    _events: Events
+
+    @functools.cached_property
+    def _extent(self) -> Interval:
+        """When the first operator or GPU work began and the last ended, in nanoseconds."""
+        lanes = [*self._events.threads.values(), self._events.work]
+        ends = (event.end for lane in lanes for event in lane if event.kind != "frame")
+        return self._events.start(), max(ends, default=0)
+
+    def summary(self, device: int | str | torch.device | None = None) -> Summary:
+        """Return `.span`, `.busy`, `.idle`, `.overlap`, `.kernels`, `.copies`, of a GPU or all."""
+        work = self._events.work
+        if device is not None:
+            present = sorted({event.lane[0] for event in work})
+            number = str(device).removeprefix("cuda").removeprefix(":") or "0"
+            if number not in present:
+                raise ValueError(f"`device` is {device!r}, but this trace has GPUs {present} only.")
+            work = [event for event in work if event.lane[0] == number]
+        spans = merged(work)
+        span, busy = spans[-1][1] - spans[0][0] if spans else 0, length(spans)
+        return Summary(
+            span=span / 1e9,
+            busy=busy / 1e9,
+            idle=(span - busy) / 1e9,
+            overlap=length(overlaps(work)) / 1e9,
+            kernels=sum(event.kind == "kernel" for event in work),
+            copies=sum(event.kind in COPIES for event in work),
+        )
+
+    def report(self) -> Report:
+        """Return the table of events for each thread. `.rows()` has it as data."""
+        return report(self._events)
+
+    def diagnose(self) -> Findings:
+        """Return findings, largest first, each with `.kind`, `.seconds`, `.evidence`, `.advice`."""
+        with no_garbage_collection():
+            return diagnose(self._events)
+
+    def save(self, path: PathLike) -> None:
+        """Write Chrome-trace JSON for Perfetto, gzipped if the name ends in .gz."""
+        data = self._chrome_json()
+        zipped = os.fspath(path).lower().endswith(".gz")
+        write_atomically(path, gzip.compress(data, 6, mtime=0) if zipped else data)
+
+    def _chrome_json(self) -> bytes:
+        return chrome_json(parse(self._file, "This trace"), self._extent[0])
+
+    def __repr__(self) -> str:
+        return f"{self.summary()}\n{self._provenance()}"
+
+
+def load_trace(path: PathLike) -> Trace:
+    """Open a trace from `trace.save` or from torch.profiler, plain or gzipped."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"`path` must be the name of a file, but got {type(path).__name__}.")
+    if Path(path).is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Name one of the .json or .gz files in it.")
+    check_size(Path(path).stat().st_size, os.fspath(path))
+    return trace_from(Path(path).read_bytes(), os.fspath(path))
+
+
+def trace_from(file: bytes, name: str, **provenance: Any) -> Trace:
+    with no_garbage_collection():
+        document = parse(file, name)
+        described = document.get("deviceProperties")
+        events = events_of(document["traceEvents"])
+        del document
+    first = described[0] if isinstance(described, list) and described else None
+    device = str(first.get("name") or "") if isinstance(first, dict) else ""
+    device = device or "a machine that the trace does not name"
+    provenance.setdefault("machine", {"device": device, "cpu": device, "torch": "unknown"})
+    return Trace(file, events, **provenance)

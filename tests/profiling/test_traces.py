@@ -1,0 +1,158 @@
+import gzip
+import json
+import random
+import socket
+from pathlib import Path
+
+import pytest
+
+import d2l_parallel as dp
+from d2l_parallel.profiling import reading
+
+OUTSIDE = Path(__file__).parents[3] / "shared" / "traces"
+EXPECTED = json.loads((OUTSIDE / "expected.json").read_text()) if OUTSIDE.is_dir() else {}
+FIRST = {"h100_bert_small": "launch", "rocm_vllm_graph": "compute"}
+
+TRACE = """{"traceName": "/home/ada/run.json", "host_name": "lab-7", "traceEvents": [
+{"ph": "X", "cat": "cpu_op", "name": "outer", "pid": 9, "tid": 9,
+ "ts": 1712195495505500.001, "dur": 10},
+{"ph": "X", "cat": "cuda_runtime", "name": "launch", "pid": 9, "tid": 9,
+ "ts": 1712195495505501.001, "dur": 2, "args": {"correlation": 1}},
+{"ph": "X", "cat": "kernel", "name": "k", "pid": 0, "tid": 7, "ts": 1712195495505504.001,
+ "dur": 6, "args": {"correlation": 1}},
+{"ph": "X", "cat": "gpu_memcpy", "name": "Memcpy HtoD", "pid": 0, "tid": 8,
+ "ts": 1712195495505508.003, "dur": 4},
+{"ph": "X", "cat": "gpu_memset", "name": "Memset", "pid": 1, "tid": 7,
+ "ts": 1712195495505520.001, "dur": 1},
+{"ph": "X", "cat": "gpu_user_annotation", "name": "no work", "pid": 0, "tid": 7,
+ "ts": 1712195495505400, "dur": 900}
+]}"""
+BY_HAND = {"span": 17e-6, "busy": 9.002e-6, "idle": 7.998e-6, "overlap": 1.998e-6}
+BY_HAND |= {"kernels": 1, "copies": 1}
+
+
+@pytest.fixture
+def opened(tmp_path):
+    def load(data):
+        (tmp_path / "t.json").write_bytes(data if isinstance(data, bytes) else data.encode())
+        return dp.load_trace(tmp_path / "t.json")
+
+    return load
+
+
+def as_strings(text, seed=0):
+    events = json.loads(text, parse_float=str, parse_int=str)["traceEvents"]
+    random.Random(seed).shuffle(events)
+    return json.dumps(events, indent=3)
+
+
+@pytest.mark.parametrize(
+    "dress",
+    [
+        str,
+        as_strings,
+        lambda text: gzip.compress(text.encode()),
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: gzip.compress(text.encode("utf-16-be")),
+        lambda text: text.encode().replace(b'"k"', b'"k\x01\xff\t"'),
+        lambda text: text.replace("cpu_op", "Operator").replace('"kernel"', '"Kernel"'),
+    ],
+)
+def test_figures_are_exact_however_the_file_is_dressed(opened, dress):
+    trace = opened(dress(TRACE))
+    assert vars(trace.summary()) == pytest.approx(BY_HAND, abs=1e-15)
+    assert [f.kind for f in trace.diagnose()] == [f.kind for f in opened(TRACE).diagnose()]
+
+
+def test_one_device(opened):
+    trace = opened(TRACE)
+    assert trace.summary(1).span == trace.summary("cuda:1").busy == 1e-6
+    with pytest.raises(ValueError, match="`device` is 5"):
+        trace.summary(5)
+
+
+def test_report_ties_gpu_work_to_its_launch_and_counts_nothing_twice(opened):
+    report = opened(TRACE).report()
+    got = {row["name"]: (row["cpu"], row["gpu"], row["ratio"] * 21) for row in report.rows()}
+    want = {"outer": (0.01, 0.006, 8), "launch": (0.002, 0.006, 8)}
+    want |= {"Memcpy HtoD": (0, 0.004, 4), "Memset": (0, 0.001, 1)}
+    assert got == {name: pytest.approx(row) for name, row in want.items()}
+    assert repr(report).splitlines()[2].split()[:3] == ["thread0::outer", "1", "0.016"]
+
+
+@pytest.mark.parametrize(
+    ("data", "says"),
+    [
+        (b"", "empty"),
+        (TRACE[:200], "truncated"),
+        (TRACE[:-3], "truncated"),
+        (gzip.compress(TRACE.encode())[:-30], "truncated"),
+        (TRACE.replace('"dur": 10', '"dur" 10'), "damaged JSON"),
+        (TRACE.replace('"dur": 10', '"dur": "soon"'), "damaged event"),
+        (TRACE.replace('"dur": 10', '"dur": 1e999999'), "damaged event"),
+        ("a,b\n1,2", "not JSON"),
+        ('{"cells": []}', "JSON, but not a trace"),
+        ("[1, 2]", "JSON, but not a trace"),
+        ('{"schema": "1.0.1", "nodes": []}', "execution trace"),
+        ("[" * 200_000, "nested"),
+    ],
+    ids=range(12),
+)
+def test_bad_file_says_what_it_is(opened, data, says):
+    with pytest.raises(ValueError, match=says):
+        opened(data)
+
+
+def test_folder_and_small_gzip_of_a_huge_file(opened, tmp_path, monkeypatch):
+    with pytest.raises(IsADirectoryError, match="folder"):
+        dp.load_trace(tmp_path)
+    monkeypatch.setattr(reading, "MOST_BYTES", 2**20)
+    with pytest.raises(ValueError, match="limit of 1 MiB"):
+        opened(gzip.compress(b" " * 2**21))
+
+
+@pytest.mark.parametrize("name", ["saved.json", "saved.json.gz"])
+def test_saving_keeps_the_nanoseconds_and_drops_the_owner(opened, tmp_path, name, monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "lab-7")
+    private = r"/home/ada/a.py C:\\Users\\ada\\b.py on lab-7"
+    opened(TRACE.replace("outer", private)).save(tmp_path / name)
+    again = dp.load_trace(tmp_path / name)
+    assert vars(again.summary()) == pytest.approx(BY_HAND, abs=1e-15)
+    assert again.report().rows()[0]["name"] == r"~/a.py ~\b.py on host"
+    text = reading.unpacked((tmp_path / name).read_bytes(), name)
+    assert b"ada" not in text and b"lab-7" not in text
+
+
+@pytest.mark.filterwarnings("error")
+def test_timeline_has_its_lanes_and_zooms_to_named_events(opened):
+    trace = opened(TRACE.replace('"k"', r'"$5 <b>_x 并行 $\\frac"'))
+    ax = dp.plot(trace)
+    lanes = [label.get_text() for label in ax.get_yticklabels()]
+    assert lanes == ["thread 0", "GPU 0 stream 7", "GPU 0 stream 8", "GPU 1 stream 7", "whole GPU"]
+    assert "busy for 43%" in ax.get_title("left") and "overlap for 10%" in ax.get_title("left")
+    assert r"$5 <b>_x 并行 $\frac" in [text.get_text() for text in ax.texts]
+    zoom, centre, _, caption = dp.explore(trace).children
+    zoom.children[1].value, centre.children[1].value = 4, 33
+    assert "busy for 100%" in caption.value
+
+
+def test_trace_with_no_events_still_works(opened):
+    trace = opened('{"traceEvents": []}')
+    assert (trace.summary().span, trace.diagnose(), trace.report().rows()) == (0, [], [])
+    assert "no GPU work" in dp.plot(trace).get_title("left")
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_other_peoples_traces(name):
+    trace = dp.load_trace(OUTSIDE / name)
+    summary, findings = trace.summary(), trace.diagnose()
+    for key, value in EXPECTED[name].items():
+        got = getattr(summary, key[:-3]) * 1e6 if key.endswith("_us") else getattr(summary, key)
+        assert got == pytest.approx(value, abs=0.001)
+    assert sum(row["ratio"] for row in trace.report().rows()) == pytest.approx(1)
+    assert sum(f.seconds for f in findings) <= (trace._extent[1] - trace._extent[0]) / 1e9
+    kinds = [f.kind for f in findings]
+    assert kinds[0] == FIRST.get(name.split(".")[0], kinds[0])
+    assert "resnet" not in name or "input" in kinds[:2]
+    assert "nccl" not in name or "communication" in kinds
