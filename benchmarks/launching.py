@@ -14,7 +14,7 @@ from d2l_parallel.text import duration
 
 
 @triton.jit
-def triton_add(a: Any, b: Any, out: Any) -> None:
+def triton_add(a: tl.tensor, b: tl.tensor, out: tl.tensor) -> None:
     i = tl.arange(0, 128)
     tl.store(out + i, tl.load(a + i) + tl.load(b + i))
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from .devices import synchronize
+from .devices import gpus_in_use, synchronize
 from .intervals import length, merged
 
-# The kernel interpreter counts its launches here, so that a timing of one can carry a warning.
-launches: Counter[str] = Counter()
+# Counts of what makes a timing misleading: interpreted launches, and profiles of a GPU.
+history: Counter[str] = Counter()
 profiler_lock = threading.Lock()
 
 
@@ -58,6 +58,7 @@ def only_profiler() -> Iterator[None]:
     try:
         # Otherwise each start and stop is logged to the notebook as red text.
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+        history["profiled"] += bool(gpus_in_use())
         yield
     finally:
         profiler_lock.release()

@@ -14,7 +14,7 @@ import torch
 
 from .answers import Check, check_answers, same_random_state
 from .arguments import require_callable, require_count
-from .clocks import device_time, launches, wall_time
+from .clocks import device_time, history, wall_time
 from .devices import gpus_in_use, synchronize
 from .records import FEW_SAMPLES, Comparison, Measurement, Sweep, grid
 
@@ -130,7 +130,7 @@ def sample(jobs: dict[str, Job], plan: Plan) -> tuple[dict[str, Measurement], li
     samplers = {name: Sampler(fn, plan) for name, fn in jobs.items()}
     order = list(samplers.values())
     notes = []
-    interpreted = launches["interpreted"]
+    interpreted = history["interpreted"]
     # How many calls fit a budget varies, and so would the random numbers left for later code.
     with same_random_state():
         for sampler in order:
@@ -155,8 +155,10 @@ def sample(jobs: dict[str, Job], plan: Plan) -> tuple[dict[str, Measurement], li
             shuffle(order)
             for sampler in order:
                 sampler.samples.append(sampler.time_batch(clock))
-    if launches["interpreted"] != interpreted:
+    if history["interpreted"] != interpreted:
         notes.append("a kernel was interpreted on the CPU: its time says nothing of a GPU")
+    if clock is wall_time and history["profiled"]:
+        notes.append("a profiler has run, and launches stay slower until Python restarts")
     return {name: s.result(clock is wall_time) for name, s in samplers.items()}, notes
 
 

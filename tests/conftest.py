@@ -5,6 +5,7 @@ import torch
 from matplotlib import pyplot
 
 import d2l_parallel as dp
+from d2l_parallel.clocks import history
 
 
 class FakeClock:
@@ -51,6 +52,7 @@ def small_sweep(clock):
 
 @pytest.fixture(autouse=True)
 def seeded_and_tidy():
+    history.clear()
     torch.manual_seed(0)
     yield
     pyplot.close("all")

@@ -108,7 +108,7 @@ def finish(ax: Axes, title: str, record: Record | str, detail: str = "") -> None
     stale = not isinstance(record, str) and record.origin == "stale"
     wrapped = textwrap.fill(title, 72)
     ax.set_title(wrapped, loc="left", color=INK, fontsize=11, **as_typed(title))
-    footer = "\n".join(textwrap.fill(line, 100) for line in (detail, source) if line)
+    footer = "\n".join(textwrap.fill(line, 100) for line in [*detail.splitlines(), source])
     ax.annotate(
         footer,
         xy=(1, 0),

@@ -106,6 +106,15 @@ def coverage(strip: Strip, borders: np.ndarray) -> np.ndarray:
     return np.diff(np.interp(borders, strip.edges, filled.cumsum())) / np.diff(borders)
 
 
+def visible(filled: np.ndarray) -> np.ndarray:
+    """Return each column's strength: how full it is, except that brief events still show."""
+    touched = filled > 1e-9
+    alone = touched & (np.convolve(touched, np.ones(13), "same") <= 2)
+    return np.maximum(
+        touched * filled.clip(0.2, 1), np.convolve(alone, np.ones(2), "same").clip(0, 1)
+    )
+
+
 def draw_trace(ax: Axes, trace: Trace, window: Interval | None = None) -> None:
     first, last = trace._extent
     start, end = (time - first for time in window or (first, last))
@@ -120,9 +129,7 @@ def draw_trace(ax: Axes, trace: Trace, window: Interval | None = None) -> None:
         for strip in strips:
             filled = coverage(strip, borders)
             shares[strip.kind] += filled.mean()
-            # A column is as strong as it is full, except that the briefest event still shows.
-            faintest = 0 if strip.kind in ("idle", "overlap") else 0.2
-            strength = np.where(filled > 1e-9, filled.clip(faintest, 1), 0)[:, None]
+            strength = (filled if strip.kind in ("idle", "overlap") else visible(filled))[:, None]
             pixels += strength * (to_rgb(COLOURS[strip.kind]) - pixels)
             seen = strip.spans.clip(start, end)
             if strip.kind not in ("wait", "idle", "overlap"):
@@ -133,7 +140,8 @@ def draw_trace(ax: Axes, trace: Trace, window: Interval | None = None) -> None:
                     in_view[strip.names[i]] += times[i]
         extent = (start / scale, end / scale, row + 0.4, row - 0.4)
         ax.imshow(pixels.clip(0, 1)[None], extent=extent, aspect="auto", interpolation="nearest")
-    ax.set(xlim=(start / scale, end / scale), ylim=(len(lanes) - 0.5 if lanes else 0.5, -1.4))
+    ax.set_xlim(start / scale, (end + (end - start) / 200) / scale)  # the last event must show
+    ax.set_ylim(max(len(lanes), 1) - 0.5, -1.4)
     ax.set_yticks(range(len(lanes)), list(lanes), **as_typed(*lanes))
     ax.ticklabel_format(axis="x", useOffset=False)
     label(ax, f"time ({unit})")
@@ -154,7 +162,11 @@ def draw_trace(ax: Axes, trace: Trace, window: Interval | None = None) -> None:
     title = f"{span} on the host, with no GPU work"
     if "whole GPU" in lanes:
         title = f"The GPU is busy for {1 - shares['idle']:.0%} of these {span}"
-        title += f", and streams overlap for {shares['overlap']:.0%}" if shares["overlap"] else ""
+        title += (
+            f", and streams overlap for {shares['overlap']:.0%}"
+            if shares["overlap"] > 0.005
+            else ""
+        )
     in_view.pop("", None)
     longest = [
         f"{shortened(brief(name), 70)}: {duration(t / 1e9)}" for name, t in in_view.most_common(3)

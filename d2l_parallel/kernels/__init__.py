@@ -3,7 +3,15 @@
 import importlib
 from typing import Any
 
-_HOMES = {"mat_add": "addition"}
+from .compiler import mend_numba
+
+_HOMES = {
+    "mat_add": "addition",
+    "transpose": "transposition",
+    "sum": "summation",
+    "softmax": "normalization",
+    "matmul": "multiplication",
+}
 
 __all__ = list(_HOMES)
 
@@ -11,6 +19,7 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"There is no kernels.{name}. There are: {', '.join(_HOMES)}.")
+    mend_numba()
     return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
 
 

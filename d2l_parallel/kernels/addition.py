@@ -4,7 +4,7 @@ import torch
 from numba import cuda
 
 from .launcher import DTYPES, kernel
-from .operations import Array, bands, blocks_for, check_inputs, ladder, pick
+from .operations import Array, bands, blocks_for, check_inputs, ladder, pick, place_in_grid
 
 THREADS = 256
 EACH = 4
@@ -26,8 +26,8 @@ def coalesced(a: Array, b: Array, out: Array) -> None:
 
 @kernel
 def in_flight(a: Array, b: Array, out: Array) -> None:
-    row = cuda.blockIdx.y
-    first = cuda.blockIdx.x * THREADS * EACH + cuda.threadIdx.x
+    block, row, thread, _ = place_in_grid()
+    first = block * THREADS * EACH + thread
     if first + (EACH - 1) * THREADS < out.shape[1]:
         # All the loads come before any store, so that none has to wait for the one before.
         sums = cuda.local.array(EACH, out.dtype)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..streams import driver
-from .limits import too_much_shared
+from .limits import MOST_SHARED_BYTES, too_much_shared
 
 # An argument's type: a tensor's (dtype, dimensions, whether it is contiguous), or a scalar's dtype.
 Signature = tuple[tuple[torch.dtype, int, bool] | np.dtype, ...]
@@ -85,6 +85,8 @@ class Compiled:
             if "too much shared data" in str(error):
                 raise too_much_shared(self.name) from error
             raise
+        if self.function.attrs.shared > MOST_SHARED_BYTES:  # some GPUs would allow it, but not all
+            raise too_much_shared(self.name)
         self.handle = ctypes.c_void_p(int(self.function.handle))
         self.layout = struct.Struct(
             "".join(f"{5 + 2 * p[1]}q" if isinstance(p, tuple) else p.char for p in signature)

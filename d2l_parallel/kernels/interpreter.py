@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..clocks import launches
+from ..clocks import history
 from ..modes import no_garbage_collection
 from .inspection import Inspection
 from .memory import Array, Cell
@@ -78,7 +78,7 @@ def interpret(
     regions = {k: Region(k, v) for k, v in arguments.items() if isinstance(v, torch.Tensor)}
     check_size(fn.__name__, math.prod(blocks) * math.prod(threads), list(regions.values()))
     join_overlapping(list(regions.values()))
-    launches["interpreted"] += 1
+    history["interpreted"] += 1
     body = translate(fn)
     launch = Launch(fn.__name__, blocks, threads, counting=inspecting, warp_syncs=syncs_warps(body))
     values = [

@@ -4,11 +4,24 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from numba import cuda
 
 from .launcher import check_tensor
 from .limits import EXTENTS
 
 Array = Any  # what a tensor is inside a kernel
+ALL_LANES = 0xFFFFFFFF
+
+
+@cuda.jit(device=True)
+def place_in_grid() -> tuple[int, int, int, int]:
+    """Return the block's x and y, and the thread's, in a form that is plainly not negative.
+
+    Numba lets `a[-1]` wrap round, and adds the code for that to every access unless the compiler
+    can see that the index is 0 or more. The masks change no value, but let it see.
+    """
+    block, thread = cuda.blockIdx, cuda.threadIdx
+    return block.x & 0x7FFFFFFF, block.y & 0xFFFF, thread.x & 1023, thread.y & 1023
 
 
 def blocks_for(size: int, each: int) -> int:

@@ -174,8 +174,11 @@ def remainder(a: int, b: int) -> int:
     return a % b if b else 0
 
 
-def invert(value: Any) -> Any:
-    return not value if type(value) is bool else operation(operator.invert, None, promoted)(value)
+def unary(op: Callable) -> Callable:
+    """Return `-` or `~`, which numba applies in the operand's own width, and only then widens."""
+    narrow = operation(op, op, lambda kind: int if kind is bool else kind)
+    widen = operation(operator.pos, operator.pos, promoted)
+    return lambda v: not v if type(v) is bool and op is operator.invert else widen(narrow(v))
 
 
 # By the names of their syntax nodes.
@@ -194,9 +197,9 @@ OPERATORS: dict[str, Callable] = {
     "Pow": operation(whole_power, np.power, power_type),
     "LShift": shift(operator.lshift),
     "RShift": shift(operator.rshift),
-    "USub": operation(operator.neg, operator.neg, promoted),
+    "USub": unary(operator.neg),
     "UAdd": operation(operator.pos, operator.pos, promoted),
-    "Invert": invert,
+    "Invert": unary(operator.invert),
 }
 
 

@@ -20,6 +20,7 @@ KERNEL_GAP = 20_000  # ns: up to this, the GPU's own pause between kernels that 
 
 LOADER = re.compile(r"enumerate\(DataLoader\)|enumerate\(DataPipe\)")
 COLLECTIVE = re.compile(r"^(void )?(nccl|rccl|gloo:|c10d::|msccl)", re.IGNORECASE)
+VIEWS = re.compile(r"^aten::(split|split_with_sizes|chunk|unbind)$")
 LIBRARY = re.compile(
     r"^(<built-in|<frozen|torch[/\\]|nn\.Module|contextlib)|site-packages|d2l_parallel"
 )
@@ -107,6 +108,7 @@ class Host:
         """Return the long stretches in which no operator launched anything or waited."""
         active = [self.operator_of(call) for call in self.launches.values()]
         active += [wait for lane in self.lanes for wait in waits_in(self.threads[lane], self.work)]
+        active += self.named(VIEWS)  # cutting a tensor into many pieces is a cost of launching
         found: list[Event] = []
         reach = self.start
         for op in in_order(active):

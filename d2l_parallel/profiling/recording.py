@@ -1,6 +1,7 @@
 """`profile` and `region`: torch.profiler, ending in a Trace."""
 
 import tempfile
+import time
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,8 +10,19 @@ from typing import Any, Self
 import torch
 
 from ..clocks import only_profiler
-from ..devices import synchronize, this_machine
+from ..devices import gpus_in_use, synchronize, this_machine
 from .trace import Trace, trace_from
+
+
+class Primed(torch.profiler.profile):
+    """The first launch under a profiler takes milliseconds. Keep that out of the trace."""
+
+    def start_trace(self) -> None:
+        if gpus_in_use() and torch.profiler.ProfilerActivity.CUDA in self.activities:
+            torch.ones(1, device=gpus_in_use()[0])
+            synchronize()
+            time.sleep(0.002)  # the GPU's clock is not quite the host's
+        super().start_trace()
 
 
 class Profile:
@@ -19,7 +31,7 @@ class Profile:
             raise TypeError("dp.profile keeps the trace itself. Use p.trace.save(path) afterwards.")
         every_thread = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)  # type: ignore[call-arg]
         options = {"experimental_config": every_thread, **options}
-        self._profiler = torch.profiler.profile(on_trace_ready=self._keep, **options)
+        self._profiler = Primed(on_trace_ready=self._keep, **options)
         self._trace: Trace | None = None
 
     def __enter__(self) -> Self:

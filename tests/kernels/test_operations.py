@@ -1,12 +1,112 @@
+"""On CPU tensors any hazard raises, so these also show that every variant is free of them."""
+
+import math
+
 import pytest
 import torch
+from torch.testing import assert_close
 
 from d2l_parallel import kernels
+from d2l_parallel.kernels import limits, normalization
+
+REFERENCES = {
+    "mat_add": torch.add,
+    "transpose": lambda a: a.t().contiguous(),
+    "sum": torch.sum,
+    "softmax": lambda a: a.softmax(-1),
+    "matmul": torch.mm,
+}
+VARIANTS = [(name, variant) for name in REFERENCES for variant in getattr(kernels, name).variants]
+every_variant = pytest.mark.parametrize(("name", "variant"), VARIANTS)
 
 
-@pytest.mark.parametrize("variant", kernels.mat_add.variants)
-def test_mat_add(device, variant):
-    for shape in [(0, 3), (1, 1), (37, 41), (2, 1500)]:
-        a, b = torch.randn(shape, device=device), torch.randn(shape[::-1], device=device).T
-        assert torch.equal(kernels.mat_add(a, b, variant=variant), a + b)
-        assert torch.equal(kernels.mat_add(a, a, variant=variant), a + a)
+def agree(name, variant, a, b=None):
+    if b is None:
+        b = a.T.contiguous() if name == "matmul" else a.flip(0)
+    inputs = [a, b] if name in ("mat_add", "matmul") else [a]
+    got = getattr(kernels, name)(*inputs, variant=variant)
+    want = REFERENCES[name](*(t.double() for t in inputs)).float()
+    terms = {"sum": a.numel(), "matmul": a.shape[-1]}.get(name, 0)
+    assert got.is_contiguous()
+    assert_close(got, want, rtol=1e-4, atol=1e-8 + 1e-5 * math.sqrt(terms), equal_nan=True)
+
+
+@every_variant
+def test_awkward_shapes(device, name, variant):
+    for shape in [(0, 3), (3, 0), (1, 1), (7, 19) if name == "matmul" else (37, 67)]:
+        agree(name, variant, torch.randn(shape, device=device))
+
+
+@every_variant
+def test_views_with_nan_and_infinity(device, name, variant):
+    a = torch.randn(12, 9, device=device).T[1:6, 2::2]
+    a[0, 1], a[1, 2], a[2, :2], a[3], a[4] = math.nan, math.inf, -math.inf, -math.inf, 1e4 + a[4]
+    agree(name, variant, a, a.flip(1).T.contiguous().T)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("mat_add", (1, 2500)), ("sum", (1, 8300)), ("softmax", (2, 1100)), ("matmul", (128, 17))],
+)
+def test_unguarded_paths_of_the_fastest_variants(device, name, shape):
+    agree(name, None, torch.randn(shape, device=device))
+
+
+@pytest.mark.parametrize(("name", "rows"), [("mat_add", 20), ("transpose", 140), ("matmul", 20)])
+def test_more_rows_than_a_grid_holds(monkeypatch, name, rows):
+    monkeypatch.setitem(limits.EXTENTS, "blocks", (99, 1, 1))
+    a = torch.randn(rows, 9)
+    agree(name, getattr(kernels, name).variants[0], a, torch.randn(9, 2) if name == "matmul" else a)
+
+
+def test_rows_too_long_for_registers(monkeypatch):
+    monkeypatch.setattr(normalization, "LONGEST_IN_REGISTERS", 8)
+    agree("softmax", None, torch.randn(2, 600))
+
+
+@pytest.mark.gpu
+@every_variant
+def test_large_shapes(name, variant):
+    for shape in [(1, 1_000_003), (9_000_011, 1), (1009, 613)]:
+        b = torch.randn(shape[1], 131, device="cuda") if name == "matmul" else None
+        b = b[:, :2].contiguous() if b is not None and shape[0] > 10**6 else b
+        agree(name, variant, torch.randn(shape, device="cuda"), b)
+
+
+@pytest.mark.parametrize("variant", kernels.sum.variants)
+def test_sum_does_not_stall_at_two_to_the_24(device, variant):
+    a = torch.ones(2**24 + 4096 if device.type == "cuda" else 300, device=device)
+    assert kernels.sum(a, variant=variant).item() == len(a)
+
+
+def test_other_numbers_of_dimensions_and_other_types(device):
+    for a in (torch.tensor(2.0, device=device), torch.randn(2, 3, 4, device=device).mT):
+        assert_close([kernels.sum(a), kernels.softmax(a)], [a.sum(), a.softmax(-1)])
+    a = torch.arange(6, device=device).view(2, 3)
+    assert_close([kernels.transpose(a), kernels.mat_add(a, a)], [a.T, 2 * a])
+
+
+@pytest.mark.parametrize(
+    ("call", "says"),
+    [
+        (lambda a: kernels.mat_add(a, a.T), r"\(2, 3\).*\(3, 2\)"),
+        (lambda a: kernels.matmul(a, a), "columns in `a`"),
+        (lambda a: kernels.mat_add(a, a.double()), r"b.to\(a.dtype\)"),
+        (lambda a: kernels.transpose(a[0]), "matrices"),
+        (lambda a: kernels.sum(a.half()), "float16"),
+        (lambda a: kernels.sum([1.0]), "`a` is a list"),
+        (lambda a: kernels.sum(a, variant="best"), "'best'.*'warp shuffles'"),
+        (lambda a: kernels.softmax(a.requires_grad_()), "softmax got `a`, which requires grad"),
+    ],
+)
+def test_bad_input_is_named(call, says):
+    with pytest.raises((TypeError, ValueError), match=says):
+        call(torch.ones(2, 3))
+
+
+@every_variant
+def test_compiles_for_a_t4(name, variant, launched, to_ptx):
+    agree(name, variant, torch.ones(2, 3))
+    assert launched
+    for kernel, signature in launched:
+        to_ptx(kernel, signature)

@@ -191,6 +191,13 @@ def test_arithmetic_matches_numbas_own_compiler(name, symbol):
         assert NAMES[type(got)] == str(signature.return_type)
 
 
+@pytest.mark.parametrize(("name", "reference"), [("USub", lambda a: -a), ("Invert", lambda a: ~a)])
+def test_unary_operators_wrap_before_they_widen(name, reference):
+    compiled = numba.njit(reference)
+    for value in (np.int8(-128), np.uint32(5), np.int64(-(2**63))):
+        assert OPERATORS[name](KINDS[value.dtype.name](value.item())) == compiled(value)
+
+
 def helper(x):
     return x
 
