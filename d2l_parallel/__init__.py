@@ -12,6 +12,8 @@ from .charts import explore, plot
 from .contexts import ThreadContext, current_context
 from .course.experiments import experiment
 from .devices import cpu, doctor, gpu, num_gpus, synchronize, try_all_gpus, try_gpu
+from .distributed.ranks import run_ranks
+from .distributed.tensors import move_global, to_global
 from .graphs import graphed
 from .kernels.hazards import KernelHazard
 from .kernels.launcher import kernel
@@ -46,6 +48,7 @@ __all__ = [
     "load",
     "load_trace",
     "measure",
+    "move_global",
     "num_gpus",
     "pipeline",
     "plot",
@@ -53,9 +56,11 @@ __all__ = [
     "region",
     "run",
     "run_parallel",
+    "run_ranks",
     "run_serial",
     "sweep",
     "synchronize",
+    "to_global",
     "try_all_gpus",
     "try_gpu",
 ]

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import hashlib
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -30,6 +31,11 @@ def same_random_state() -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def digest(tensor: torch.Tensor) -> str:
+    data = tensor.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy()
+    return hashlib.sha256(data.data).hexdigest()
 
 
 def snapshot(answer: Any) -> Any:

@@ -4,9 +4,10 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
+from ..kernels.inspection import Inspection
 from ..profiling.trace import Trace
 from ..records import Comparison, Measurement, Sweep
-from . import timeline, timings
+from . import timeline, timings, warps
 from .canvas import new_axes
 
 
@@ -24,6 +25,8 @@ def draw(record: Any, ax: Axes | None = None, *, shown: bool = True, **view: Any
             chart, height = timings.draw_sweep, 4.2
         case Trace():
             chart, height = timeline.draw_trace, timeline.height_for(record)
+        case Inspection():
+            chart, height = warps.draw_inspection, 3.0
         case _:
             raise TypeError(
                 "`record` must be a measurement, comparison, sweep, inspection or trace, but got "

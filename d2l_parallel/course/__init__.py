@@ -1,5 +1,6 @@
 """What only the course needs."""
 
 from .networks import resnet50
+from .stats import speed_stats
 
-__all__ = ["resnet50"]
+__all__ = ["resnet50", "speed_stats"]

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..answers import digest
 from ..sources import definitions_of, named_by
 
 
@@ -35,8 +36,7 @@ def describe(value: Any, home: str, path: tuple[int, ...]) -> str:
     if isinstance(value, dict):
         return again(list(value.items()))
     if isinstance(value, torch.Tensor):  # not its device, which depends on the machine
-        data = value.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy()
-        return again([value.shape, value.dtype, hashlib.sha256(data.data).hexdigest()])
+        return again([value.shape, value.dtype, digest(value)])
     if isinstance(value, np.ndarray):
         return again(value.tolist())
     if isinstance(value, ModuleType):

@@ -173,7 +173,7 @@ def gpu_pieces(events: Events, host: Host) -> dict[str, list[Piece]]:
             idle.append((start, end))
         elif asked > start:  # after that it was queued behind something that the trace lacks
             idle.append((start, asked))
-    left = idle
+    _, left = split(idle, events.overhead)
     large = [w for w in by_kind["copy"] if w.bytes >= LARGE_COPY and w.correlation in host.launches]
     copying = in_order(map(host.operator_of, large))
     give("input", host.named(LOADER))

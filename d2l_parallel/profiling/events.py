@@ -5,6 +5,8 @@ from collections import defaultdict
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from ..intervals import Interval, merged
+
 Lane = tuple[str, str]  # a process and a thread, or a device and a stream
 
 KINDS = {
@@ -15,6 +17,7 @@ KINDS = {
     "user_annotation": "region",
     "python_function": "frame",
     "kernel": "kernel",
+    "overhead": "overhead",
 }
 COPIES = ("upload", "download", "copy")
 ON_GPU = {"kernel", "memset", *COPIES}
@@ -36,6 +39,7 @@ class Events(NamedTuple):
 
     threads: dict[Lane, list[Event]]
     work: list[Event]
+    overhead: list[Interval]  # when the profiler itself held things up
 
     def start(self) -> int:
         """Return when the first event began, Python's frames aside: they outlast the profile."""
@@ -67,7 +71,7 @@ def kind_of(category: Any, name: str) -> str | None:
 
 def events_of(raw_events: list[Any]) -> Events:
     threads: defaultdict[Lane, list[Event]] = defaultdict(list)
-    work = []
+    work, overhead = [], []
     kind_for = functools.cache(kind_of)
     lane_for = functools.cache(lambda a, b: (str(a), str(b).removeprefix("stream ")))
     new = tuple.__new__  # much quicker than Event(), and traces are long
@@ -89,6 +93,9 @@ def events_of(raw_events: list[Any]) -> Events:
                 lane = lane_for(args.get("device", pid), args.get("stream", tid))
                 size = int(args.get("bytes", 0))
                 work.append(new(Event, (start, end, kind, name, lane, correlation, size)))
+            elif kind == "overhead":
+                if "Buffer" in name:  # not the loading of kernels, which the program pays too
+                    overhead.append((start, end))
             else:
                 lane = lane_for(pid, tid)
                 threads[lane].append(new(Event, (start, end, kind, name, lane, correlation, 0)))
@@ -97,7 +104,8 @@ def events_of(raw_events: list[Any]) -> Events:
     for events in threads.values():
         events.sort(key=lambda e: (e.start, -e.end, OUTERMOST_FIRST[e.kind], e.name))
     work.sort(key=lambda event: event[:5])
-    return Events(dict(sorted(threads.items(), key=lambda item: (item[1][0].start, item[0]))), work)
+    by_start = sorted(threads.items(), key=lambda item: (item[1][0].start, item[0]))
+    return Events(dict(by_start), work, merged(overhead))
 
 
 def brief(name: str) -> str:

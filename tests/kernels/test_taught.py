@@ -27,7 +27,8 @@ def test_taught_kernels_compile(path, to_ptx, launched, monkeypatch):
         linecache.cache[name] = (len(source), None, source.splitlines(True), name)
         exec(compile(source, name, "exec"), scope)
     for kernel, signature in launched:
-        to_ptx(kernel, signature)
+        if kernel.__module__ == "__main__":  # the package's own have their own test
+            to_ptx(kernel, signature)
 
     raw = [v for v in scope.values() if "py_func" in dir(v) and not v.targetoptions.get("device")]
     taught = {v.__wrapped__ for v in [*scope.values()] if isinstance(v, Kernel)}

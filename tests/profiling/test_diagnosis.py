@@ -116,6 +116,11 @@ def test_only_communication_that_hides_behind_nothing_counts(diagnosed):
     assert got == {"compute": 600, "communication": 400}
 
 
+def test_the_profilers_own_pause_is_nobodys_fault(diagnosed):
+    pause = ("overhead", "Activity Buffer Request", 100, 800, -1)
+    assert diagnosed(*launched(0, 0, 100), pause, *launched(800, 800, 900)) == {"compute": 200}
+
+
 def test_names_of_regions_decide_nothing(diagnosed):
     region = ("user_annotation", "data loading input sync", 0, 900, -1)
     assert list(diagnosed(region, *launched(0, 0, 100), *launched(800, 800, 900)))[0] == "launch"

@@ -1,0 +1,94 @@
+"""What needs no GPU: reading a trace, and starting ranks.
+
+Usage: python benchmarks/hosting.py TRACE
+"""
+
+import json
+import sys
+import tempfile
+import time
+import tracemalloc
+from functools import partial
+from pathlib import Path
+
+import torch
+from tables import print_table
+
+import d2l_parallel as dp
+from d2l_parallel.profiling.reading import unpacked
+from d2l_parallel.text import duration
+
+
+def analyse(path: Path) -> None:
+    trace = dp.load_trace(path)
+    trace.summary(), trace.diagnose()
+
+
+def parse(path: Path) -> None:
+    with path.open(encoding="utf-8") as file:
+        json.load(file)
+
+
+def peak_memory(path: Path) -> int:
+    tracemalloc.start()
+    analyse(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def reading(source: Path, folder: Path) -> None:
+    whole, small, large = (folder / name for name in ("whole.json", "small.json", "large.json"))
+    whole.write_bytes(unpacked(source.read_bytes(), source.name))
+    ways = {"json": partial(parse, whole), "ours": partial(analyse, whole)}
+    c = dp.compare(ways | {"zipped": partial(analyse, source)}, check=False, repeats=9)
+    labels = ["`json.load`", "Load, summary and diagnosis", "The same, from the gzipped file"]
+    rows = [
+        [label, duration(c[name].median), f"{1 / c.speedup(name).value:.2f}×"]
+        for label, name in zip(labels, c, strict=True)
+    ]
+    print_table([f"{whole.stat().st_size / 1e6:.0f} MB trace", "Time", "Against `json.load`"], rows)
+
+    events = [e for e in json.loads(whole.read_bytes())["traceEvents"] if e["ph"] == "X"]
+    events = sorted(events, key=lambda event: event["ts"])[: len(events) // 2]
+    span = max(e["ts"] + e["dur"] for e in events) - events[0]["ts"]
+
+    def later(event: dict, n: int) -> dict:
+        args = event.get("args", {})
+        moved = {"correlation": args["correlation"] + n * 10**8} if "correlation" in args else {}
+        return event | {"ts": event["ts"] + n * span, "args": args | moved}
+
+    for path, copies in [(small, 1), (large, 10)]:
+        path.write_text(json.dumps([later(event, n) for n in range(copies) for event in events]))
+    count = len(events)
+    del events
+    ways = {"large": partial(analyse, large), "small": partial(analyse, small)}
+    growth = dp.compare(ways, check=False, repeats=7).speedup("small")
+    row = [
+        f"{count:,} to {10 * count:,}",
+        growth,
+        f"{peak_memory(large) / peak_memory(small):.1f}×",
+    ]
+    print_table(["Events", "Time", "Peak memory"], [row])
+
+
+def gather(rank: int) -> torch.Tensor:
+    from torch.distributed.tensor import Shard
+
+    return dp.to_global(torch.ones(2), Shard(0)).full_tensor()
+
+
+def ranks() -> None:
+    times = []
+    for _ in range(8):
+        start = time.perf_counter()
+        dp.run_ranks(gather)
+        times.append(time.perf_counter() - start)
+    row = [duration(t) for t in (*times[:2], dp.Measurement(times[1:]).median)]
+    print_table(["First `run_ranks`", "Second", "Median of later calls"], [row])
+
+
+if __name__ == "__main__":
+    ranks()
+    with tempfile.TemporaryDirectory() as scratch:
+        reading(Path(sys.argv[1]), Path(scratch))

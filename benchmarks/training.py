@@ -1,0 +1,72 @@
+"""ResNet-50's forward and backward pass: eager, captured, and compiled."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from tables import print_table
+
+import d2l_parallel as dp
+from d2l_parallel.text import duration
+
+MODEL = dp.course.resnet50()
+
+
+def step_for(batch: int, tuned: bool, mixed: bool, wrap: Callable = lambda m: m) -> Callable:
+    layout = torch.channels_last if tuned else torch.contiguous_format
+    model = copy.deepcopy(MODEL).to(dp.gpu(), memory_format=layout)  # type: ignore[call-overload]
+    forward = wrap(model)
+    torch.manual_seed(0)
+    images = torch.randn(batch, 3, 224, 224, device=dp.gpu()).contiguous(memory_format=layout)
+    labels = torch.randint(1000, (batch,), device=dp.gpu())
+
+    def step() -> torch.Tensor:
+        model.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, enabled=mixed, cache_enabled=False):
+            loss = torch.nn.functional.cross_entropy(forward(images), labels)
+        loss.backward()
+        return loss.detach()
+
+    return step
+
+
+def captured(step: Callable) -> Callable:
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    dp.synchronize()
+    with side:
+        step(), step()
+    with torch.cuda.graph(graph, stream=side):
+        loss = step()
+
+    def replay(_keep: Callable = step) -> torch.Tensor:  # the graph reads its model and images
+        graph.replay()
+        return loss
+
+    return replay
+
+
+def variants(batch: int) -> dict[str, Callable]:
+    ways = {
+        "eager": step_for(batch, False, False),
+        "graph": captured(step_for(batch, False, False)),
+        "graph, channels-last": captured(step_for(batch, True, False)),
+        "eager, bfloat16": step_for(batch, False, True),
+        "graph, channels-last, bfloat16": captured(step_for(batch, True, True)),
+    }
+    if batch == 16:
+        ways["`torch.compile`, channels-last, bfloat16"] = step_for(
+            batch, True, True, torch.compile
+        )
+    return ways
+
+
+def report(cases: dict[int, dict[str, Callable]]) -> None:
+    rows = []
+    for batch, ways in cases.items():
+        c = dp.compare(ways, repeats=30)
+        rows += [[batch, name, duration(c[name].median), c.speedup(name)] for name in c]
+    print_table(["Batch", "Variant", "Step", "Against eager"], rows)
+
+
+if __name__ == "__main__":
+    report({batch: variants(batch) for batch in (16, 1)})

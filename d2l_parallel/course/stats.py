@@ -1,0 +1,45 @@
+"""A sweep over batch sizes, in the format of OneFlow's speed-stats bot."""
+
+from collections.abc import Sequence
+
+from ..records import Sweep
+
+
+def speed_stats(
+    sweep: Sweep,
+    *,
+    model: str = "resnet50",
+    input_shape: Sequence[int] = (3, 224, 224),
+    backward: bool = True,
+) -> str:
+    """Return the text for a sweep over `batch_size`. `input_shape` is that of one example.
+
+    Sweep with `repeats=50`, so that each sample is one step.
+
+    >>> times = {"Old": dp.Measurement([0.2]), "New": dp.Measurement([0.1])}
+    >>> s = dp.sweep(lambda batch_size: times, {"batch_size": [8]})
+    >>> dp.course.speed_stats(s).splitlines()[-1]
+    'Relative speed: 2.00 (= 200.0ms / 100.0ms)'
+    """
+    if not isinstance(sweep, Sweep) or list(sweep.axes) != ["batch_size"]:
+        raise ValueError(
+            '`sweep` must come from dp.sweep(make, {"batch_size": [...]}, repeats=50).'
+        )
+    blocks = [f"GPU Name: {sweep.machine['device']}"]
+    if sweep.origin == "stale":
+        blocks.append(sweep._provenance())
+    for size, comparison in zip(sweep.axes["batch_size"], sweep.comparisons, strict=True):
+        shape = f"input_shape={[size, *input_shape]}"
+        setting = f"{shape}, backward is {'enabled' if backward else 'disabled'}"
+        lines, means = [], []
+        for name, measured in comparison.measurements.items() if comparison else []:
+            total, steps = 1e3 * sum(measured.samples), len(measured.samples)
+            means.append(total / steps)
+            lines.append(
+                f"{name} {model} time: {means[-1]:.1f}ms (= {total:.1f}ms / {steps}, {setting})"
+            )
+            if len(means) > 1:
+                first, this = means[0], means[-1]
+                lines.append(f"Relative speed: {first / this:.2f} (= {first:.1f}ms / {this:.1f}ms)")
+        blocks.append("\n".join(lines) or f"{model} ran out of memory ({shape})")
+    return "\n\n".join(blocks)

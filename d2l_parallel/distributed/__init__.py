@@ -1,0 +1,1 @@
+"""Ranks from a cell, and tensors spread over them."""

@@ -1,0 +1,131 @@
+import _thread
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Shard
+
+import d2l_parallel as dp
+from d2l_parallel.distributed import rank as rank_module
+
+SCRIPT = """
+import torch, torch.distributed as dist, d2l_parallel as dp
+def total(rank):
+    x = torch.tensor(rank + 1)
+    dist.all_reduce(x)
+    return rank, x.item()
+if GUARD:
+    print(dp.run_ranks(total), dp.run_ranks(abs))
+"""
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_behind():
+    def folders():
+        return {name for name in os.listdir(tempfile.gettempdir()) if name.startswith("ranks-")}
+
+    before = folders()
+    yield
+    assert not multiprocessing.active_children() and folders() <= before
+
+
+def test_real_processes_print_in_order_and_have_their_own_seeds(capsys, device):
+    torch.zeros(1, device=device)
+
+    def fn(rank):
+        time.sleep(0.1 * (2 - rank))
+        x = torch.tensor(rank + 1.0, device=device.type)
+        dist.all_reduce(x)
+        print(f"rank {rank} 并 {x.item()}")
+        return os.getpid(), torch.rand(1).item()
+
+    pids, draws = zip(*dp.run_ranks(fn, 3, device=device), strict=True)
+    assert capsys.readouterr().out == "".join(f"rank {rank} 并 6.0\n" for rank in range(3))
+    assert len({*pids, os.getpid()}) == 4 and len(set(draws)) == 3
+
+
+def test_ranks_listen_on_loopback_only():
+    def addresses(_):
+        import psutil
+
+        return {c.laddr.ip for c in psutil.Process().net_connections()}
+
+    assert all(found and found <= {"127.0.0.1", "::1"} for found in dp.run_ranks(addresses))
+
+
+@pytest.mark.parametrize(("ranks", "want"), [(2, "cpu:gloo,cuda:nccl"), (3, "gloo")])
+def test_nccl_is_for_ranks_with_a_gpu_each(monkeypatch, ranks, want):
+    monkeypatch.setattr(rank_module, "num_gpus", lambda: 2)
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
+    assert rank_module.backend(ranks) == want
+
+
+@pytest.mark.parametrize(
+    ("mishap", "error", "says"),
+    [
+        (lambda: 1 / 0, RuntimeError, r"(?s)Rank 1 failed.*1 / 0.*ZeroDivisionError"),
+        (lambda: os._exit(3), RuntimeError, "Rank 1 died with exit code 3"),
+        (lambda: os.kill(os.getpid(), signal.SIGTERM), RuntimeError, "Rank 1 died with signal 15"),
+        (lambda: time.sleep(99), TimeoutError, r"(?s)Rank 0 was at.*barrier.*Rank 1 was at.*sleep"),
+    ],
+)
+def test_mishap_names_its_rank_while_the_other_waits(mishap, error, says):
+    with pytest.raises(error, match=says):
+        dp.run_ranks(lambda rank: mishap() if rank else dist.barrier(), timeout=3)
+    assert dp.run_ranks(abs) == [0, 1]
+
+
+def test_interrupt_ends_the_ranks():
+    dp.run_ranks(abs)
+    interrupt = getattr(signal, "pthread_kill", lambda *_: _thread.interrupt_main())
+    threading.Timer(1, interrupt, (threading.get_ident(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        dp.run_ranks(lambda rank: time.sleep(99))
+
+
+def test_bad_input_is_named():
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match="`fn` cannot be sent.*lock"):
+        dp.run_ranks(lambda rank: lock.locked())
+    with pytest.raises(RuntimeError, match="DTensor is useless.*full_tensor"):
+        dp.run_ranks(lambda rank: {"x": dp.to_global(torch.ones(1), Shard(0))})
+    for size in (0, 10_000):
+        with pytest.raises(ValueError, match="`world_size`"):
+            dp.run_ranks(abs, size)
+
+
+def test_script_with_no_guard_is_told_so(tmp_path):
+    (tmp_path / "s.py").write_text(SCRIPT.replace("GUARD", "True"))
+    run = subprocess.run([sys.executable, tmp_path / "s.py"], capture_output=True, text=True)
+    assert 'under `if __name__ == "__main__":`' in run.stderr.splitlines()[-1]
+
+
+def test_two_torchrun_nodes_on_loopback(tmp_path):
+    (tmp_path / "s.py").write_text(SCRIPT.replace("GUARD", "__name__ == '__main__'"))
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    nodes = [
+        subprocess.Popen(
+            [*command, f"--node-rank={n}", tmp_path / "s.py"], stdout=subprocess.PIPE, env=env
+        )
+        for n in range(2)
+    ]
+    try:
+        for node in nodes:
+            assert node.communicate(timeout=120)[0].strip().endswith(b"[(0, 3), (1, 3)] [0, 1]")
+    finally:
+        for node in nodes:
+            node.terminate()
