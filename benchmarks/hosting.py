@@ -15,6 +15,7 @@ import torch
 from tables import print_table
 
 import d2l_parallel as dp
+from d2l_parallel.modes import no_garbage_collection
 from d2l_parallel.profiling.reading import unpacked
 from d2l_parallel.text import duration
 
@@ -41,8 +42,13 @@ def reading(source: Path, folder: Path) -> None:
     whole, small, large = (folder / name for name in ("whole.json", "small.json", "large.json"))
     whole.write_bytes(unpacked(source.read_bytes(), source.name))
     ways = {"json": partial(parse, whole), "ours": partial(analyse, whole)}
-    c = dp.compare(ways | {"zipped": partial(analyse, source)}, check=False, repeats=9)
+    ways |= {
+        "zipped": partial(analyse, source),
+        "bare": partial(no_garbage_collection()(parse), whole),
+    }
+    c = dp.compare(ways, check=False, repeats=9)
     labels = ["`json.load`", "Load, summary and diagnosis", "The same, from the gzipped file"]
+    labels.append("`json.load` with garbage collection off, as it is while we read")
     rows = [
         [label, duration(c[name].median), f"{1 / c.speedup(name).value:.2f}×"]
         for label, name in zip(labels, c, strict=True)

@@ -63,7 +63,7 @@ def variants(batch: int) -> dict[str, Callable]:
 def report(cases: dict[int, dict[str, Callable]]) -> None:
     rows = []
     for batch, ways in cases.items():
-        c = dp.compare(ways, repeats=30)
+        c = dp.compare(ways, repeats=30, check=lambda a, b: abs(a / b - 1) < 0.05)
         rows += [[batch, name, duration(c[name].median), c.speedup(name)] for name in c]
     print_table(["Batch", "Variant", "Step", "Against eager"], rows)
 

@@ -1,4 +1,4 @@
-"""Writing files atomically, and JSON that says what it is. See docs/formats.md."""
+"""Writing files atomically, and JSON that says what it is. See docs/recordings.md."""
 
 import json
 import os

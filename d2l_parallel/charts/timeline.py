@@ -46,7 +46,7 @@ def lanes_of(trace: Trace) -> dict[str, list[Strip]]:
     """Return each lane's strips, bottom layer first, in nanoseconds from the trace's start."""
     if id(trace) in lanes_cache:
         return lanes_cache[id(trace)]
-    (first, last), (threads, work) = trace._extent, trace._events
+    (first, last), (threads, work, _) = trace._extent, trace._events
 
     def strip(kind: str, events: list) -> Strip:
         edges, spans = (

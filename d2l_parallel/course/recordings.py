@@ -1,4 +1,4 @@
-"""What an experiment returned on a GPU, as a file. See docs/formats.md."""
+"""What an experiment returned on a GPU, as a file. See docs/recordings.md."""
 
 import base64
 import gzip

@@ -64,6 +64,7 @@ def main(rank: int, job: Job, caller: Connection) -> None:
     orphaned.start()
     try:
         join_group(rank, job)
+        os.ftruncate(1, 0)  # some versions of gloo announce themselves
         caller.send(("ready", None))
         with open(job.folder / f"{rank}.stack", "w") as stack:
             faulthandler.dump_traceback_later(0.9 * job.timeout, file=stack)

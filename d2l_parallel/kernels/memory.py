@@ -230,6 +230,8 @@ def store(value: Any, array: Any, index: Any, site: Site) -> None:
         return
     if type(value) is not array.kind:
         value = array.stored(value)
+    if array.space == "shared" and max(cell.read, cell.written) < array.launch.epoch:
+        cell.reads, cell.writes, cell.older = {}, {}, None  # no later block will ask about them
     if cell.reads:
         array.check(cell, index, site, "writes", cell.reads, "reads")
     if cell.atomics:

@@ -1,7 +1,9 @@
 """A trace's events in one form, whichever version of torch, and whichever GPU, wrote them."""
 
 import functools
+import sys
 from collections import defaultdict
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ KINDS = {
 }
 COPIES = ("upload", "download", "copy")
 ON_GPU = {"kernel", "memset", *COPIES}
+IGNORED = {"ph": "ignored"}
 OUTERMOST_FIRST = {"frame": 0, "region": 1, "op": 2, "call": 3}
 
 
@@ -69,38 +72,53 @@ def kind_of(category: Any, name: str) -> str | None:
     return kind
 
 
-def events_of(raw_events: list[Any]) -> Events:
-    threads: defaultdict[Lane, list[Event]] = defaultdict(list)
-    work, overhead = [], []
+def converter() -> Callable[[dict], Any]:
+    """Return a hook for `json.loads` that turns each event into an Event as soon as it is read.
+
+    Its dict is then freed at once, which keeps a long trace small and quick.
+    """
     kind_for = functools.cache(kind_of)
     lane_for = functools.cache(lambda a, b: (str(a), str(b).removeprefix("stream ")))
-    new = tuple.__new__  # much quicker than Event(), and traces are long
-    for raw in raw_events:
-        if type(raw) is not dict or raw.get("ph") != "X":
-            continue
+    new = tuple.__new__  # much quicker than Event()
+
+    def convert(raw: dict) -> Any:
+        if "ph" not in raw:
+            return raw
+        if raw["ph"] != "X":
+            return IGNORED
         try:
-            name = str(raw.get("name", ""))
+            name = sys.intern(str(raw.get("name", "")))
             kind = kind_for(raw.get("cat", ""), name)
             if kind is None:
-                continue
+                return IGNORED
             start = nanoseconds(raw["ts"])
             end = start + max(nanoseconds(raw.get("dur", 0)), 0)
             pid, tid, correlation, size = raw.get("pid"), raw.get("tid"), None, 0
             if kind == "call" or kind in ON_GPU:
                 args = raw.get("args") or {}
                 correlation = int(args["correlation"]) if "correlation" in args else None
-            if kind in ON_GPU:
-                lane = lane_for(args.get("device", pid), args.get("stream", tid))
-                size = int(args.get("bytes", 0))
-                work.append(new(Event, (start, end, kind, name, lane, correlation, size)))
-            elif kind == "overhead":
-                if "Buffer" in name:  # not the loading of kernels, which the program pays too
-                    overhead.append((start, end))
-            else:
-                lane = lane_for(pid, tid)
-                threads[lane].append(new(Event, (start, end, kind, name, lane, correlation, 0)))
+                if kind != "call":
+                    pid, tid = args.get("device", pid), args.get("stream", tid)
+                    size = int(args.get("bytes", 0))
+            return new(Event, (start, end, kind, name, lane_for(pid, tid), correlation, size))
         except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError):
             raise ValueError(f"This trace has a damaged event: {raw!r:.200}") from None
+
+    return convert
+
+
+def arranged(converted: list[Any]) -> Events:
+    threads: defaultdict[Lane, list[Event]] = defaultdict(list)
+    work, overhead = [], []
+    for event in converted:
+        if type(event) is not Event:
+            continue
+        if event.kind in ON_GPU:
+            work.append(event)
+        elif event.kind != "overhead":
+            threads[event.lane].append(event)
+        elif "Buffer" in event.name:  # not the loading of kernels, which the program pays too
+            overhead.append(event)
     for events in threads.values():
         events.sort(key=lambda e: (e.start, -e.end, OUTERMOST_FIRST[e.kind], e.name))
     work.sort(key=lambda event: event[:5])

@@ -4,12 +4,14 @@ import gzip
 import io
 import json
 import zlib
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
 from ..modes import no_garbage_collection
+from .events import Event
 
-MOST_BYTES = 2**30  # unpacked. Parsing takes about six times as much memory
+MOST_BYTES = 2**30  # unpacked
 CHUNK = 2**24
 
 
@@ -42,7 +44,11 @@ def truncated(name: str) -> ValueError:
     )
 
 
-def parse(file: bytes, name: str) -> dict[str, Any]:
+def is_event(value: Any) -> bool:
+    return isinstance(value, Event) or (isinstance(value, dict) and "ph" in value)
+
+
+def parse(file: bytes, name: str, hook: Callable | None = None) -> dict[str, Any]:
     """Return a trace's JSON, with its events under "traceEvents" and its decimals exact."""
     data = unpacked(file, name)
     text = data.decode(json.detect_encoding(data), errors="replace")
@@ -53,13 +59,13 @@ def parse(file: bytes, name: str) -> dict[str, Any]:
     try:
         with no_garbage_collection():
             # A float could not hold the nanoseconds of a timestamp such as 1712195495505543.201.
-            document = json.loads(text, parse_float=Decimal, strict=False)
+            document = json.loads(text, parse_float=Decimal, object_hook=hook, strict=False)
     except RecursionError:
         raise ValueError(f"{name} is nested far too deeply to be a trace. {how}") from None
-    except ValueError as error:
+    except json.JSONDecodeError as error:
         if text.lstrip()[0] not in "{[":
             raise ValueError(f"{name} is not JSON, so it is not a trace. {how}") from None
-        near_end = getattr(error, "pos", 0) >= len(text.rstrip()) - 8
+        near_end = error.pos >= len(text.rstrip()) - 8
         if near_end or "Unterminated string" in str(error):
             raise truncated(name) from None
         raise ValueError(f"{name} is damaged JSON ({error}). Export it again.") from None
@@ -70,8 +76,6 @@ def parse(file: bytes, name: str) -> dict[str, Any]:
         )
     document = document if isinstance(document, dict) else {"traceEvents": document or None}
     events = document.get("traceEvents")
-    if not isinstance(events, list) or (
-        events and not any(isinstance(event, dict) and "ph" in event for event in events)
-    ):
+    if not isinstance(events, list) or (events and not any(map(is_event, events))):
         raise ValueError(f"{name} is JSON, but not a trace: it has no trace events. {how}")
     return document

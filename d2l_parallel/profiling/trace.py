@@ -16,7 +16,7 @@ from ..modes import no_garbage_collection
 from ..records import Record
 from ..text import duration, table
 from .diagnosis import Findings, diagnose
-from .events import COPIES, Event, Events, events_of
+from .events import COPIES, Event, Events, arranged, converter
 from .reading import check_size, parse
 from .report import Report, report
 from .writing import chrome_json
@@ -118,10 +118,9 @@ def load_trace(path: PathLike) -> Trace:
 
 def trace_from(file: bytes, name: str, **provenance: Any) -> Trace:
     with no_garbage_collection():
-        document = parse(file, name)
+        document = parse(file, name, converter())
         described = document.get("deviceProperties")
-        events = events_of(document["traceEvents"])
-        del document
+        events = arranged(document["traceEvents"])
     first = described[0] if isinstance(described, list) and described else None
     device = str(first.get("name") or "") if isinstance(first, dict) else ""
     device = device or "a machine that the trace does not name"
