@@ -65,8 +65,8 @@ def parse(file: bytes, name: str, hook: Callable | None = None) -> dict[str, Any
     except json.JSONDecodeError as error:
         if text.lstrip()[0] not in "{[":
             raise ValueError(f"{name} is not JSON, so it is not a trace. {how}") from None
-        near_end = error.pos >= len(text.rstrip()) - 8
-        if near_end or "Unterminated string" in str(error):
+        body = text.rstrip()
+        if error.pos >= len(body) or body[-1] not in "}]" or "Unterminated string" in error.msg:
             raise truncated(name) from None
         raise ValueError(f"{name} is damaged JSON ({error}). Export it again.") from None
 

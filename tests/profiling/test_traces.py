@@ -91,13 +91,14 @@ def test_report_ties_gpu_work_to_its_launch_and_counts_nothing_twice(opened):
         (TRACE.replace('"dur": 10', '"dur" 10'), "damaged JSON"),
         (TRACE.replace('"dur": 10', '"dur": "soon"'), "damaged event"),
         (TRACE.replace('"dur": 10', '"dur": 1e999999'), "damaged event"),
+        (TRACE[:-1] + ",}", "damaged JSON"),
         ("a,b\n1,2", "not JSON"),
         ('{"cells": []}', "JSON, but not a trace"),
         ("[1, 2]", "JSON, but not a trace"),
         ('{"schema": "1.0.1", "nodes": []}', "execution trace"),
         ("[" * 200_000, "nested"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_bad_file_says_what_it_is(opened, data, says):
     with pytest.raises(ValueError, match=says):

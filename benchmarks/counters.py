@@ -1,0 +1,25 @@
+"""The inspector's counts for four launches, and under Nsight Compute the GPU's own.
+
+Usage: ncu --csv --metrics METRICS python benchmarks/counters.py   (see docs/performance.md)
+"""
+
+import torch
+
+import d2l_parallel as dp
+from d2l_parallel.kernels import addition, transposition
+
+
+def main() -> None:
+    a, out = (torch.zeros(64, 64).to(dp.try_gpu()) for _ in range(2))
+    launches = {"uncoalesced": (addition.uncoalesced, (2, 8), (a, a, out))}
+    for name in ("naive", "tiled", "padded"):
+        kernel, height, _ = transposition.STEPS[name]
+        launches[name] = (kernel, (2, 64 // height), (a, out))  # type: ignore[assignment]
+    for name, (kernel, blocks, args) in launches.items():
+        counted = kernel.inspect[blocks, (32, 8)](*args)
+        print(name, counted.sectors_per_request, counted.bank_conflicts)
+        kernel[blocks, (32, 8)](*args)
+
+
+if __name__ == "__main__":
+    main()
