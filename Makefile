@@ -48,5 +48,5 @@ else
 	"$(BIN)/uv" pip install --python "$(BIN)/python" --torch-backend=$(TORCH_BACKEND) "$(TORCH)" \
 		$(if $(filter auto,$(TORCH_BACKEND)),|| $(PIP) "$(TORCH)" "$(TESTED_TORCH)" || $(PIP) "$(TORCH)")
 endif
-	$(PIP) -e ".[lab,test$$("$(BIN)/python" -c '$(CUDA_EXTRA)')]"
+	$(PIP) -e ".[lab,test$$("$(BIN)/python" -W ignore -c '$(CUDA_EXTRA)')]"
 	touch $@

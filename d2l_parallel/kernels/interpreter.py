@@ -16,7 +16,7 @@ from .threads import Dims, Launch
 from .translation import syncs_warps, translate
 
 MOST_THREADS = 2**18
-MOST_ELEMENTS = 2**22
+MOST_ELEMENTS = 2**20
 
 
 class Region:

@@ -6,6 +6,7 @@ from typing import Any
 
 MOST_THREADS = 1024
 MOST_SHARED_BYTES = 48 * 1024
+MOST_ACCESSES = 8_000_000  # the interpreter's own limit
 EXTENTS = {"blocks": (2**31 - 1, 65_535, 65_535), "threads": (1024, 1024, 64)}
 
 

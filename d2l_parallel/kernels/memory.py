@@ -7,8 +7,9 @@ from typing import Any
 
 from .hazards import Site
 from .inspection import Request
+from .limits import MOST_ACCESSES
 from .scalars import BITS, SIGNED, UNSIGNED, Undefined, cast, uncovered
-from .threads import MOST_ACCESSES, Launch, Thread
+from .threads import Launch, Thread
 
 # An access is (epoch, the thread's count of syncwarps, site, array, index). Only each thread's
 # latest is kept: whatever races with an earlier one races with that too.

@@ -4,6 +4,7 @@ import torch
 from numba import cuda, float32, uint32
 
 from .launcher import kernel
+from .limits import MOST_ACCESSES
 from .operations import Array, bands, blocks_for, check_inputs, ladder, pick, place_in_grid
 
 TILE = 16  # a block is TILE × TILE threads
@@ -188,6 +189,12 @@ def matmul(a: torch.Tensor, b: torch.Tensor, *, variant: str | None = None) -> t
         raise ValueError(
             f"matmul got `a` of shape {tuple(a.shape)} and `b` of shape {tuple(b.shape)}, but "
             "needs as many columns in `a` as rows in `b`. Does one of them need .T?"
+        )
+    # One block's loop can be far too long to interpret, which a launch would find out only slowly.
+    if a.is_cpu and 2 * a.shape[1] * side**2 > MOST_ACCESSES:
+        raise ValueError(
+            f"matmul of {a.shape[1]:,} columns needs more than the {MOST_ACCESSES:,} reads and "
+            "writes that the CPU interpreter allows. Use smaller tensors, or a GPU."
         )
     out = a.new_empty(len(a), b.shape[1])
     for rows, results in bands(len(a), side, a, out) if out.numel() else []:

@@ -16,9 +16,9 @@ from greenlet import getcurrent, greenlet
 
 from .hazards import Hazard, Site, ThreadId, hazard
 from .inspection import Request
+from .limits import MOST_ACCESSES
 
 WARP = 32
-MOST_ACCESSES = 8_000_000
 
 Dims = tuple[int, ...]
 
