@@ -43,8 +43,10 @@ def call_path() -> tuple[Site, ...]:
 
 
 def dim3(read: Callable[[Launch], tuple]) -> Any:
+    int32 = functools.cache(INT32)  # one object for each value makes indices quick to compare
+
     def axis(n: int) -> property:
-        return property(lambda _: INT32(read(getcurrent().launch)[n]))
+        return property(lambda _: int32(read(getcurrent().launch)[n]))
 
     return type("Dim3", (), {"x": axis(0), "y": axis(1), "z": axis(2)})()
 

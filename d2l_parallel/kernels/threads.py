@@ -8,7 +8,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,7 @@ class Wait:
     mask: int | None
     path: tuple[Site, ...]  # the call, and the calls that led to it
     value: Any
-    runner: Any = field(default_factory=getcurrent)
+    runner: greenlet
 
 
 class Launch:
@@ -146,11 +146,14 @@ class Launch:
 
     def wait(self, name: str, mask: int | None, path: tuple[Site, ...], value: Any) -> dict:
         """Set this thread aside until the others arrive, and return what each of them brought."""
-        self.thread.wait = Wait(name, mask, path, value)
-        return getcurrent().parent.switch()
+        runner = getcurrent()
+        self.thread.wait = Wait(name, mask, path, value, runner)
+        return runner.parent.switch()
 
     def ready_warps(self, waiting: dict[Thread, Wait]) -> list[dict[int, Thread]]:
         """Return the groups, by lane, in which every lane of the mask has arrived or ended."""
+        if all(wait.mask is None for wait in waiting.values()):
+            return []
         groups: defaultdict[tuple, dict[int, Thread]] = defaultdict(dict)
         alive: defaultdict[int, int] = defaultdict(int)
         for thread, wait in waiting.items():

@@ -64,6 +64,7 @@ class Trace(Record):
         ends = (event.end for lane in lanes for event in lane if event.kind != "frame")
         return self._events.start(), max(ends, default=0)
 
+    @no_garbage_collection()
     def summary(self, device: int | str | torch.device | None = None) -> Summary:
         """Return `.span`, `.busy`, `.idle`, `.overlap`, `.kernels`, `.copies`, of a GPU or all."""
         work = self._events.work
@@ -88,10 +89,10 @@ class Trace(Record):
         """Return the table of events for each thread. `.rows()` has it as data."""
         return report(self._events)
 
+    @no_garbage_collection()
     def diagnose(self) -> Findings:
         """Return findings, largest first, each with `.kind`, `.seconds`, `.evidence`, `.advice`."""
-        with no_garbage_collection():
-            return diagnose(self._events)
+        return diagnose(self._events)
 
     def save(self, path: PathLike) -> None:
         """Write Chrome-trace JSON for Perfetto, gzipped if the name ends in .gz."""
