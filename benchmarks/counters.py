@@ -1,6 +1,10 @@
 """The inspector's counts for four launches, and under Nsight Compute the GPU's own.
 
-Usage: ncu --csv --metrics METRICS python benchmarks/counters.py   (see docs/performance.md)
+Usage: ncu --metrics METRICS python benchmarks/counters.py
+
+Sectors a request are l1tex__t_sectors_pipe_lsu_mem_global_op_{ld,st}.sum over the matching
+l1tex__t_requests_... metrics. Bank conflicts are
+l1tex__data_pipe_lsu_wavefronts_mem_shared_op_ld.sum over smsp__inst_executed_op_shared_ld.sum.
 """
 
 import torch
