@@ -46,7 +46,7 @@ def lanes_of(trace: Trace) -> dict[str, list[Strip]]:
     """Return each lane's strips, bottom layer first, in nanoseconds from the trace's start."""
     if id(trace) in lanes_cache:
         return lanes_cache[id(trace)]
-    (first, last), (threads, work, _) = trace._extent, trace._events
+    (first, last), work = trace._extent, trace._events.work
 
     def strip(kind: str, events: list) -> Strip:
         edges, spans = (
@@ -57,8 +57,7 @@ def lanes_of(trace: Trace) -> dict[str, list[Strip]]:
 
     lanes: dict[str, list[Strip]] = {}
     launched = {event.correlation: event for event in work}
-    active = [t for t in threads.values() if any(event.kind != "frame" for event in t)]
-    for n, events in busiest(dict(enumerate(active)), MOST_THREADS).items():
+    for n, events in busiest(trace._events.numbered_threads(), MOST_THREADS).items():
         if regions := innermost([e for e in events if e.kind == "region"]):
             lanes[f"regions {n}"] = [strip("region", regions)]
         if operators := outermost(events, ("op", "call")):

@@ -44,6 +44,11 @@ class Events(NamedTuple):
     work: list[Event]
     overhead: list[Interval]  # when the profiler itself held things up
 
+    def numbered_threads(self) -> dict[int, list[Event]]:
+        """Return the threads that have more than Python frames, as tables and charts count them."""
+        active = (t for t in self.threads.values() if any(event.kind != "frame" for event in t))
+        return dict(enumerate(active))
+
     def start(self) -> int:
         """Return when the first event began, Python's frames aside: they outlast the profile."""
         lanes = [*self.threads.values(), self.work]

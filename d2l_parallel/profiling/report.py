@@ -91,8 +91,7 @@ def report(events: Events) -> Report:
         if work.correlation is not None:
             launched[work.correlation] += work.end - work.start
     groups: defaultdict[tuple[str, str], list[Call]] = defaultdict(list)
-    threads = [t for t in events.threads.values() if any(e.kind != "frame" for e in t)]
-    for number, thread in enumerate(threads):
+    for number, thread in events.numbered_threads().items():
         for call in calls_of(thread, launched):
             groups[f"thread{number}", call.name].append(call)
     for work in events.work:  # whose launch is not in the trace
