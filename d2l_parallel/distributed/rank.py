@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import faulthandler
+import functools
 import linecache
 import os
 import pickle
@@ -46,6 +47,31 @@ def backend(ranks_here: int) -> str:
     """NCCL needs a GPU for each rank. Gloo serves CPU tensors, and ranks that share a GPU."""
     own_gpus = ranks_here <= num_gpus() and dist.is_nccl_available()
     return "cpu:gloo,cuda:nccl" if own_gpus else "gloo"
+
+
+@functools.cache
+def mend_gathering(dispatch_key: str = "CUDA") -> torch.library.Library:
+    """Give DTensor an all-gather that gloo can do on a GPU. The result keeps it in force.
+
+    Its own reads GPU memory as if it were the host's, and crashes (pytorch/pytorch#152645).
+    """
+
+    def gather(piece: torch.Tensor, size: int, group: Any) -> torch.Tensor:
+        if isinstance(group, str):
+            group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+        pieces = [piece.new_empty(piece.shape) for _ in range(size)]
+        dist.all_gather(pieces, piece.contiguous(), group)
+        return torch.cat(pieces)
+
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    library.impl("all_gather_into_tensor", gather, dispatch_key)
+    return library
+
+
+def start_group(name: str, **options: Any) -> None:
+    if name == "gloo" and torch.backends.cuda.is_built():
+        mend_gathering()
+    dist.init_process_group(name, **options)
 
 
 def seed_everything(seed: int) -> None:
@@ -98,7 +124,7 @@ def join_group(rank: int, job: Job) -> None:
     seed_everything(job.seed + rank)
     if job.device == "cuda":
         torch.cuda.set_device(rank % num_gpus())
-    dist.init_process_group(
+    start_group(
         backend(job.world_size) if job.device == "cuda" else "gloo",
         store=dist.FileStore(str(job.folder / "store"), job.world_size),
         rank=rank,
@@ -113,7 +139,7 @@ def under_torchrun(fn: Callable, device: str, timeout: float, seed: int) -> list
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % num_gpus())
     if not dist.is_initialized():
         name = backend(int(os.environ["LOCAL_WORLD_SIZE"]))
-        dist.init_process_group(name, timeout=timedelta(seconds=timeout))
+        start_group(name, timeout=timedelta(seconds=timeout))
         atexit.register(leave_group)
     rank = dist.get_rank()
     with same_random_state():

@@ -17,7 +17,6 @@ from .limits import MOST_SHARED_BYTES, too_much_shared
 Signature = tuple[tuple[torch.dtype, int, bool] | np.dtype, ...]
 
 NO_CONTEXT = (201, 400)  # what the driver says on a thread that has not used CUDA yet
-Extra = ctypes.c_void_p * 5
 
 
 def install_command() -> str:
@@ -69,10 +68,7 @@ def numba_types(signature: Signature) -> tuple:
 
 
 class Compiled:
-    """A kernel compiled for one GPU and one signature.
-
-    It is launched through the driver, because numba's own launch takes several times as long.
-    """
+    """A kernel compiled for one GPU and one signature."""
 
     def __init__(self, fn: Callable, options: dict, signature: Signature, device: int) -> None:
         cuda = numba_cuda()
@@ -88,37 +84,7 @@ class Compiled:
         if self.function.attrs.shared > MOST_SHARED_BYTES:  # some GPUs would allow it, but not all
             raise too_much_shared(self.name)
         self.handle = ctypes.c_void_p(int(self.function.handle))
-        self.layout = struct.Struct(
-            "".join(f"{5 + 2 * p[1]}q" if isinstance(p, tuple) else p.char for p in signature)
-        )
-        self.size = ctypes.c_size_t(self.layout.size)
-        self.buffer_type = ctypes.c_char * self.layout.size
-
-    def launch(self, dims: Sequence[int], arguments: Sequence[Any]) -> None:
-        """Queue the kernel on torch's current stream. `dims`: x, y, z of blocks, then threads."""
-        fields: list[Any] = []
-        for value in arguments:
-            if isinstance(value, torch.Tensor):
-                # Numba's array: two unused pointers, size, item size, data, shape, byte strides.
-                itemsize = value.element_size()
-                fields += (0, 0, value.numel(), itemsize, value.data_ptr(), *value.shape)
-                fields += [stride * itemsize for stride in value.stride()]
-            else:
-                fields.append(value)
-        buffer = self.buffer_type()
-        self.layout.pack_into(buffer, 0, *fields)
-        extra = (
-            Extra(1, ctypes.addressof(buffer), 2, ctypes.addressof(self.size)) if fields else None
-        )
-        stream = ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(self.device))
-        call = (self.handle, *dims, 0, stream, None, extra)
-        here = torch._C._cuda_getDevice() == self.device
-        if not here or (status := driver().cuLaunchKernel(*call)) in NO_CONTEXT:
-            with torch.cuda.device(self.device):
-                torch.cuda.mem_get_info()  # makes its context current on this thread
-                status = driver().cuLaunchKernel(*call)
-        if status:
-            raise self.failure(status, dims)
+        self.formats = [f"{5 + 2 * p[1]}q" if isinstance(p, tuple) else p.char for p in signature]
 
     def failure(self, status: int, dims: Sequence[int]) -> Exception:
         most = self.function.attrs.maxthreads
@@ -130,3 +96,52 @@ class Compiled:
         text = ctypes.c_char_p()
         driver().cuGetErrorString(status, ctypes.byref(text))
         return RuntimeError(f"CUDA could not launch {self.name}: {(text.value or b'').decode()}")
+
+
+class Prepared:
+    """One thread's launch, with all in place but the tensors' addresses and the numbers' values.
+
+    It goes through the driver, because numba's own launch takes several times as long.
+    """
+
+    def __init__(self, code: Compiled, blocks: tuple, threads: tuple, arguments: Sequence) -> None:
+        self.code, self.dims = code, (*blocks, 1, 1)[:3] + (*threads, 1, 1)[:3]
+        self.size = ctypes.c_size_t(struct.calcsize("".join(code.formats)))
+        self.buffer = ctypes.create_string_buffer(self.size.value)
+        self.addresses, self.numbers = [], []
+        for i, (value, form) in enumerate(zip(arguments, code.formats, strict=True)):
+            offset = struct.calcsize("".join(code.formats[: i + 1])) - struct.calcsize(form)
+            if isinstance(value, torch.Tensor):
+                # Numba's array: two unused pointers, size, item size, data, shape, byte strides.
+                itemsize = value.element_size()
+                strides = [stride * itemsize for stride in value.stride()]
+                fields = (0, 0, value.numel(), itemsize, 0, *value.shape, *strides)
+                struct.pack_into(form, self.buffer, offset, *fields)
+                self.addresses.append((i, ctypes.c_void_p.from_buffer(self.buffer, offset + 32)))
+            else:
+                self.numbers.append((i, form, offset))
+        extra = (ctypes.c_void_p * 5)(
+            1, ctypes.addressof(self.buffer), 2, ctypes.addressof(self.size)
+        )
+        self.stream = ctypes.c_void_p()
+        call = (code.handle, *self.dims, 0, self.stream, None, extra if arguments else None)
+        self.send = functools.partial(driver().cuLaunchKernel, *call)
+
+    def launch(self, arguments: Sequence) -> bool:
+        """Queue the kernel on torch's current stream. False: an argument has to be checked."""
+        try:
+            for i, address in self.addresses:
+                address.value = arguments[i].data_ptr()
+            for i, form, offset in self.numbers:
+                struct.pack_into(form, self.buffer, offset, arguments[i])
+        except (RuntimeError, struct.error, OverflowError):  # sparse, or out of its type's range
+            return False
+        device = self.code.device
+        self.stream.value = torch._C._cuda_getCurrentRawStream(device)
+        if torch._C._cuda_getDevice() != device or (status := self.send()) in NO_CONTEXT:
+            with torch.cuda.device(device):
+                torch.cuda.mem_get_info()  # makes its context current on this thread
+                status = self.send()
+        if status:
+            raise self.code.failure(status, self.dims)
+        return True

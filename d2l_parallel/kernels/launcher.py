@@ -2,14 +2,16 @@
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .analysis import written_arguments
-from .compiler import Compiled, Signature, mend_numba
+from .compiler import Compiled, Prepared, Signature, mend_numba
 from .hazards import KernelHazard, summary
 from .inspection import Inspection
 from .limits import launch_shape
@@ -19,6 +21,14 @@ DTYPES = {
     *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
 }
+MOST_REMEMBERED = 256  # launches that have passed their checks, for each kernel
+
+
+def remember(cache: dict, key: Any, value: Any) -> Any:
+    if len(cache) >= MOST_REMEMBERED:
+        cache.clear()
+    cache[key] = value
+    return value
 
 
 class Launcher:
@@ -26,9 +36,13 @@ class Launcher:
 
     def __init__(self, name: str, action: Callable) -> None:
         self._name, self._action = name, action
+        self._shapes: dict[str, Callable] = {}
 
     def __getitem__(self, shape: Any) -> Callable:
-        return functools.partial(self._action, *launch_shape(self._name, shape))
+        key = repr(shape)  # 1.0 equals 1, but is no size
+        return self._shapes.get(key) or remember(
+            self._shapes, key, functools.partial(self._action, *launch_shape(self._name, shape))
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError(f"Say how many threads to run: {self._name}[blocks, threads](...)")
@@ -41,6 +55,7 @@ class Kernel(Launcher):
         self._fn, self._options = fn, options
         self._parameters = list(inspect.signature(fn).parameters)
         self._compiled: dict[tuple, Compiled] = {}
+        self._prepared: dict[tuple, Prepared] = {}
         self.inspect = Launcher(f"{fn.__name__}.inspect", self._inspect)
 
     def __repr__(self) -> str:
@@ -51,19 +66,34 @@ class Kernel(Launcher):
         return written_arguments(self._fn)
 
     def _launch(self, blocks: tuple, threads: tuple, *args: Any) -> None:
+        # Checking costs more than launching, so a launch that looks like an earlier one skips it.
+        key = [blocks, threads, threading.get_ident(), torch.is_grad_enabled()]
+        try:
+            for a in args:
+                key.append(type(a))
+                if isinstance(a, Tensor):
+                    key += a.dtype, a.shape, a.stride(), a.get_device(), a.is_neg(), a.requires_grad
+            prepared = self._prepared.get(tuple(key))
+        except RuntimeError:  # a tensor with no strides, which the checks will name
+            prepared = None
+        if prepared is None or not prepared.launch(args):
+            self._check_and_launch(tuple(key), args)
+        # So that autograd refuses a backward pass that needed the values just overwritten.
+        torch._C._increment_version([args[i] for i in self._written if isinstance(args[i], Tensor)])
+
+    def _check_and_launch(self, key: tuple, args: tuple) -> None:
+        blocks, threads = key[:2]
         values, signature, device = self._checked(args, grad=torch.is_grad_enabled())
         if device.type == "cuda":
-            key = (device, signature)
-            compiled = self._compiled.get(key)
+            compiled = self._compiled.get((device, signature))
             if compiled is None:
                 compiled = Compiled(self._fn, self._options, signature, device.index)
-                self._compiled[key] = compiled
-            compiled.launch((*blocks, 1, 1)[:3] + (*threads, 1, 1)[:3], values)
+                self._compiled[device, signature] = compiled
+            prepared = remember(self._prepared, key, Prepared(compiled, blocks, threads, values))
+            if not prepared.launch(values):
+                raise TypeError(f"{self._name} got a tensor with no memory. Pass a plain one.")
         elif hazards := self._interpret(blocks, threads, values, inspecting=False).hazards:
             raise KernelHazard(summary(self._name, hazards), hazards)
-        # So that autograd refuses a backward pass that needed the values just overwritten.
-        written = [args[i] for i in self._written if isinstance(args[i], torch.Tensor)]
-        torch.autograd.graph.increment_version(written)
 
     def _inspect(self, blocks: tuple, threads: tuple, *args: Any) -> Inspection:
         values, _, _ = self._checked(args, grad=False)
@@ -88,7 +118,7 @@ class Kernel(Launcher):
         device, first = None, ""
         for i, name in enumerate(self._parameters):
             value = args[i]
-            if not isinstance(value, torch.Tensor):
+            if not isinstance(value, Tensor):
                 values[i] = self._scalar(name, value, args)
                 signature.append(values[i].dtype)
                 continue
@@ -122,7 +152,7 @@ class Kernel(Launcher):
         )
 
 
-def check_tensor(kernel: str, name: str, tensor: torch.Tensor, grad: bool) -> None:
+def check_tensor(kernel: str, name: str, tensor: Tensor, grad: bool) -> None:
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(
             f"{kernel} runs on CUDA and CPU tensors, but `{name}` is on {tensor.device.type}. "
@@ -133,7 +163,7 @@ def check_tensor(kernel: str, name: str, tensor: torch.Tensor, grad: bool) -> No
             f"{kernel} needs plain dense tensors, but `{name}` is sparse, nested or lazily "
             f"negated. Pass {name}.to_dense().clone()."
         )
-    if type(tensor) is not torch.Tensor and tensor.numel() and not tensor.data_ptr():
+    if type(tensor) is not Tensor and tensor.numel() and not tensor.data_ptr():
         raise TypeError(
             f"{kernel} got `{name}`, a {type(tensor).__name__}. Pass the tensor inside."
         )

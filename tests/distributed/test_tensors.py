@@ -1,9 +1,12 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.testing import assert_close
 
 import d2l_parallel as dp
+from d2l_parallel.distributed.rank import mend_gathering
 
 WHOLE = torch.arange(15.0).view(5, 3)
 
@@ -35,14 +38,25 @@ def test_every_placement_moves_both_ways_with_its_gradient(device):
 @pytest.mark.parametrize("ranks", [1, 2])  # NCCL, and gloo on a shared GPU
 def test_tensor_moved_to_the_gpu_works_in_collectives(ranks):
     def fn(rank):
-        pieces = [(WHOLE / ranks, Partial()), (WHOLE.chunk(ranks)[rank], Shard(0))]
-        for piece, placement in pieces:
-            print(placement, flush=True)
+        pieces = {Partial(): WHOLE / ranks, Shard(0): WHOLE.chunk(ranks)[rank], Replicate(): WHOLE}
+        for placement, piece in pieces.items():
             moved = dp.move_global(dp.to_global(piece, placement), "cuda")
-            assert_close(moved.full_tensor(), WHOLE.cuda())
+            for target in (Replicate(), Shard(0), Shard(1)):
+                print(placement, target, flush=True)
+                assert_close(moved.redistribute(placements=[target]).full_tensor(), WHOLE.cuda())
         return True
 
     assert all(dp.run_ranks(fn, ranks, device="cuda"))
+
+
+def test_the_gather_for_shared_gpus_agrees_with_torchs():
+    def fn(rank):
+        mend_gathering("CPU")
+        with mock.patch("torch.distributed.all_gather", wraps=torch.distributed.all_gather) as spy:
+            x = dp.to_global(WHOLE.chunk(2, 1)[rank], Shard(1))
+            return x.full_tensor(), spy.call_count
+
+    assert_close(dp.run_ranks(fn), [(WHOLE, 1)] * 2)
 
 
 def test_empty_last_piece():

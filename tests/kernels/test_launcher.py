@@ -104,18 +104,29 @@ def test_writes_are_found_through_rows_atomics_and_device_functions():
         (lambda x: fill[1, 4]([1.0], 1), "`out` is a list"),
         (lambda x: fill[1, 4](x, "1"), "`value` is a str"),
         (lambda x: fill[1, 4](x.to_sparse(), 1), "sparse"),
+        (lambda x: fill[1, 4](x._neg_view(), 1), "negated"),
+        (lambda x: fill[1, 4](x, 2**63), "too large for int64"),
+        (lambda x: fill[True, 4](x, 1), "`blocks`.*whole"),
         (lambda x: fill[1, 4](x.to("meta"), 1), "meta"),
         (lambda x: fill[1, 4](x.cfloat(), 1), "complex64"),
         (lambda x: fill[1, 4](x.clone().requires_grad_(), 1), "requires grad.*detach"),
     ],
 )
 def test_bad_launch_is_refused_and_the_next_one_works(device, launch, says):
-    x = torch.zeros(4, device=device)
-    with pytest.raises((TypeError, ValueError), match=says):
+    x = torch.ones(4, device=device)
+    fill[1, 4](x, 0)  # what is remembered of a good launch must not let a bad one through
+    with pytest.raises((TypeError, ValueError, OverflowError), match=says):
         launch(x)
     assert not x.any()
     fill[np.int64(1), 4](x, 2)
     assert x.tolist() == [2] * 4
+
+
+def test_repeated_launch_follows_new_addresses_numbers_and_strides(device):
+    rows = torch.zeros(3, 8, device=device)
+    for view, value in [(rows[0, :4], 0.5), (rows[1, :4], 1.5), (rows[2, ::2], 2.5)]:
+        fill[1, 4](view, value)
+    assert rows.tolist() == [[0.5] * 4 + [0] * 4, [1.5] * 4 + [0] * 4, [2.5, 0] * 4]
 
 
 def test_too_much_shared_memory(device):
