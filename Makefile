@@ -7,7 +7,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch>=2.11
 TORCH_BACKEND ?= auto
-NOTEBOOKS ?= $(wildcard notebooks/*.ipynb)
+NOTEBOOKS ?= $(wildcard notebooks/0*.ipynb)
 
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PIP := "$(BIN)/python" -m pip install --disable-pip-version-check
@@ -16,11 +16,14 @@ TESTED_TORCH := torch==2.13.0
 # numba-cuda is large, so it is installed only where there is a GPU, to match torch's CUDA.
 CUDA_EXTRA := import torch; print(",cu" + torch.version.cuda[:2] if torch.cuda.is_available() else "")
 
-.PHONY: lab test record lint env
+.PHONY: lab test test-install record lint env
 
 lab: env
 	"$(BIN)/python" -m jupyterlab --ip=127.0.0.1 $(if $(filter 0,$(shell id -u)),--allow-root) \
 		--ServerApp.root_dir=notebooks $(LAB_FLAGS) notebooks/01_automatic_parallelism.ipynb
+
+test-install: env
+	"$(BIN)/python" -m pytest -m install $(INSTALL_FLAGS) tests/test_install.py
 
 test: env
 	"$(BIN)/python" -m pytest --nbval

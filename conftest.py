@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import matplotlib
 import pytest
 import torch
@@ -7,17 +5,6 @@ import torch
 import d2l_parallel as dp
 
 matplotlib.use("agg")
-
-
-def pytest_configure(config):
-    """Make plain `pytest --nbval` strict about the right things, from any folder."""
-    option = config.option
-    if getattr(option, "nbval", False):
-        option.nbval_sanitize_with = option.nbval_sanitize_with or str(
-            Path(__file__).with_name("nbval.cfg")
-        )
-        option.nbval_current_env = not option.nbval_kernel_name
-        option.nbval_cell_timeout = min(option.nbval_cell_timeout, 300)
 
 
 def pytest_collection_modifyitems(items):

@@ -10,8 +10,10 @@
 from . import course, kernels
 from .charts import explore, plot
 from .contexts import ThreadContext, current_context
+from .course.checkup import doctor
 from .course.experiments import experiment
-from .devices import cpu, doctor, gpu, num_gpus, synchronize, try_all_gpus, try_gpu
+from .course.marking import check
+from .devices import cpu, gpu, num_gpus, synchronize, try_all_gpus, try_gpu
 from .distributed.ranks import run_ranks
 from .distributed.tensors import move_global, to_global
 from .graphs import graphed
@@ -34,6 +36,7 @@ __all__ = [
     "Sweep",
     "ThreadContext",
     "benchmark_op",
+    "check",
     "compare",
     "course",
     "cpu",

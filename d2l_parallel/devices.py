@@ -106,20 +106,3 @@ def this_machine() -> dict[str, str]:
         "torch": str(torch.__version__),
         "d2l_parallel": __version__,
     }
-
-
-def doctor() -> None:
-    """Print what this machine has, what will run live, and how to mend what is broken."""
-    print(f"d2l-parallel {__version__}, torch {torch.__version__}")
-    print(f"CPU: {cpu_name()}, {torch.get_num_threads()} threads")
-    for i in range(num_gpus()):
-        properties = torch.cuda.get_device_properties(i)
-        print(f"GPU {i}: {properties.name}, {properties.total_memory / 2**30:.0f} GiB")
-    if num_gpus():
-        print("Everything runs live.")
-        return
-    print("GPU: none that torch can use")
-    print("CPU lessons run live. GPU experiments show what they returned on a real GPU.")
-    if torch.version.cuda is None:
-        print("This torch is a CPU build. If the machine has an NVIDIA GPU, replace it:")
-        print("  pip install uv && uv pip install --reinstall --torch-backend=auto torch")

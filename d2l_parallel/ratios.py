@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .text import printable
+
 # A variant wins only if its whole interval lies beyond this ratio.
 MATTERS = 1.03
 
@@ -18,7 +20,8 @@ class Speedup:
     high: float
 
     def __repr__(self) -> str:
-        return f"{self.value:.2f}× ({self.low:.2f}–{self.high:.2f})"
+        places = max(2, 1 - math.floor(math.log10(self.value)))  # two figures, however small
+        return printable(f"{self.value:.{places}f}× ({self.low:.{places}f}–{self.high:.{places}f})")
 
     @property
     def verdict(self) -> str:

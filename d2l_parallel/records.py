@@ -11,7 +11,7 @@ import numpy as np
 from .devices import this_machine
 from .files import PathLike, read_document, write_document
 from .ratios import Speedup, speedup
-from .text import duration, table
+from .text import duration, printable, table
 
 FEW_SAMPLES = 5
 NOISY = 0.2  # the width of the middle half of the samples, as a share of their median
@@ -40,7 +40,8 @@ class Record:
         return ORIGINS[self.origin].format(" with ".join(hardware))
 
     def _show(self, rows: list[list[str]], warnings: list[str]) -> str:
-        return "\n".join([table(rows), self._provenance(), *(f"warning: {w}" for w in warnings)])
+        lines = [table(rows), self._provenance(), *(f"warning: {w}" for w in warnings)]
+        return printable("\n".join(lines))
 
     def save(self, path: PathLike) -> None:
         """Write this record as JSON for `dp.load`. If that fails, an older file stays whole."""

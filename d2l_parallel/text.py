@@ -1,7 +1,17 @@
 """Times and tables as text."""
 
+import sys
 import unicodedata
 from collections.abc import Sequence
+
+STAND_INS = {"µ": "u", "×": "x", "–": "-", "…": "~"}
+
+
+def printable(text: str) -> str:
+    """Return the text, with stand-ins for any letters that standard output cannot encode."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    missing = {ord(c): plain for c, plain in STAND_INS.items() if not c.encode(encoding, "ignore")}
+    return text.translate(missing).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def time_unit(seconds: float) -> tuple[str, float]:
@@ -31,6 +41,7 @@ def shortened(name: str, most: int) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(c + " " * (w - width(c)) for c, w in zip(row, widths, strict=True)).rstrip()

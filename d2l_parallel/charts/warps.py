@@ -30,7 +30,8 @@ def draw_inspection(ax: Axes, inspection: Inspection) -> None:
         places = [address // SECTOR - first for address in addresses]
         label(ax, "lane of the warp", "32-byte sector, from the first")
         least = request.cost / waste(request)
-        title = f"{what} touches {request.cost} sectors, where {least:.0f} would do"
+        title = f"{what} touches {request.cost} sector{'s' * (request.cost > 1)}, "
+        title += f"where {least:.0f} would do" if waste(request) > 1 else "the fewest possible"
     else:
         places = [address // WORD % BANKS for address in addresses]
         ax.set_ylim(-1, BANKS)

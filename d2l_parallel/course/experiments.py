@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 from ..arguments import require_callable
 from ..devices import num_gpus, synchronize, this_machine
 from ..records import ORIGINS
+from ..text import printable
 from .fingerprints import fingerprint
 from .recordings import Run, add_run, course_folder, decode, encode, read_runs
 
@@ -88,7 +89,7 @@ class Experiment:
         run = max(runs, key=lambda run: (run.code == code, run.arguments == arguments))
         origin = "recorded" if (run.code, run.arguments) == (code, arguments) else "stale"
         print(ORIGINS[origin].format(run.machine["device"]))
-        print(run.printed, end="")
+        print(printable(run.printed), end="")
         return decode(run.result, origin)
 
 

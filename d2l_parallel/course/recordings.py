@@ -43,6 +43,15 @@ def read_runs(path: Path) -> list[Run]:
         return runs
 
 
+def recorded(name: str) -> list[Any]:
+    """Return the result of each recorded run of an experiment, from here or from the course."""
+    file = Path("recordings", f"{name}.json")
+    runs = read_runs(file) or read_runs(course_folder() / file)
+    if not runs:
+        raise FileNotFoundError(f"There is no {file}. Install d2l-parallel again.")
+    return [decode(run.result, "recorded") for run in runs]
+
+
 def add_run(path: Path, new: Run) -> None:
     """Store a run, beside those of the same code with other arguments."""
     others = [r for r in read_runs(path) if r.code == new.code and r.arguments != new.arguments]

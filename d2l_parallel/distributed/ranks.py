@@ -21,6 +21,7 @@ import torch
 
 from ..arguments import require_callable, require_count
 from ..devices import chosen_device
+from ..text import printable
 from .messages import packed
 from .rank import Job, main, under_torchrun
 
@@ -168,4 +169,4 @@ def show_output(job: Job) -> None:
         for name, stream in [("stdout", sys.stdout), ("stderr", sys.stderr)]:
             file = job.folder / f"{rank}.{name}"
             if file.exists() and (text := file.read_text(encoding="utf-8", errors="replace")):
-                print(text.removesuffix("\n"), file=stream)
+                print(printable(text.removesuffix("\n")), file=stream)

@@ -16,11 +16,12 @@ from .limits import MOST_SHARED_BYTES, too_much_shared
 # An argument's type: a tensor's (dtype, dimensions, whether it is contiguous), or a scalar's dtype.
 Signature = tuple[tuple[torch.dtype, int, bool] | np.dtype, ...]
 
+OLDEST_NUMBA_CUDA = "0.30.4"
 NO_CONTEXT = (201, 400)  # what the driver says on a thread that has not used CUDA yet
 
 
 def install_command() -> str:
-    return f'pip install "numba-cuda[cu{(torch.version.cuda or "13")[:2]}]"'
+    return f'pip install "numba-cuda[cu{(torch.version.cuda or "13")[:2]}]>={OLDEST_NUMBA_CUDA}"'
 
 
 def has_compiler() -> bool:

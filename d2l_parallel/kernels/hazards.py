@@ -5,6 +5,8 @@ import textwrap
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..text import printable
+
 Site = tuple[str, int, int]  # a file, a line, and a number that tells apart uses on one line
 
 CURES = {
@@ -39,7 +41,7 @@ class Hazard:
     message: str
 
     def __repr__(self) -> str:
-        return self.message
+        return printable(self.message)
 
 
 def source_line(site: Site) -> str:

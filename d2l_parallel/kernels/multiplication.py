@@ -10,10 +10,7 @@ from .operations import Array, bands, blocks_for, check_inputs, ladder, pick, pl
 TILE = 16  # a block is TILE × TILE threads
 SIDE = 128  # and in the last two steps it computes SIDE × SIDE results
 DEPTH = 16  # taking this much of the shared axis at a time
-A_ROWS, B_ROWS = (
-    TILE * TILE // DEPTH,
-    TILE * TILE // SIDE,
-)  # of each tile, that a block loads at once
+A_ROWS, B_ROWS = TILE**2 // DEPTH, TILE**2 // SIDE  # of each tile, that a block loads at once
 LOADS = DEPTH // B_ROWS
 PADDED = SIDE + 4
 
@@ -63,12 +60,8 @@ def fetch(a: Array, b: Array, step: int, held: Array) -> None:
     """Read this thread's share of the next two tiles from global memory."""
     block_x, block_y, x, y = place_in_grid()
     top, left, start, t = block_y * SIDE, block_x * SIDE, uint32(step) * DEPTH, y * TILE + x
-    row, k_of_a, k_of_b, col = (
-        top + t // DEPTH,
-        start + t % DEPTH,
-        start + t // SIDE,
-        left + t % SIDE,
-    )
+    row, k_of_a = top + t // DEPTH, start + t % DEPTH
+    k_of_b, col = start + t // SIDE, left + t % SIDE
     if top + SIDE <= a.shape[0] and left + SIDE <= b.shape[1] and start + DEPTH <= b.shape[0]:
         for n in range(LOADS):
             held[0, n] = a[row + n * A_ROWS, k_of_a]
@@ -97,7 +90,8 @@ def multiply(tiles: Array, k: int, sums: Array) -> None:
     for n in range(8):
         column[n], row[n] = tiles[0, k, place(y, n)], tiles[1, k, place(x, n)]
     for i in range(8):
-        for j in range(8):
+        for n in range(8):
+            j = 7 - n if i & 1 else n  # to and fro: each step reuses a number of the step before
             sums[i, j] += column[i] * row[j]
 
 
@@ -114,9 +108,8 @@ def multiply_four(tiles: Array, k: int, sums: Array) -> None:
 def accumulate(tiles: Array, sums: Array) -> None:
     multiply_four(tiles, 0, sums)
     multiply_four(tiles, 4, sums)
-    if DEPTH > 8:
-        multiply_four(tiles, 8, sums)
-        multiply_four(tiles, 12, sums)
+    multiply_four(tiles, 8, sums)
+    multiply_four(tiles, 12, sums)
 
 
 @cuda.jit(device=True, forceinline=True)

@@ -12,6 +12,8 @@ from .operations import ALL_LANES, Array, blocks_for, check_inputs, ladder, pick
 
 THREADS = 256
 LONGEST_IN_REGISTERS = 32 * 1024
+EACH = 16  # a longer row is cut into pieces of THREADS * EACH
+LOWEST = torch.finfo(torch.float32).min
 
 
 @cuda.jit(device=True)
@@ -111,6 +113,55 @@ def for_rows(width: int, height: int, each: int) -> Kernel:
     return in_registers
 
 
+@cuda.jit(device=True, forceinline=True)
+def read_piece(a: Array, pieces: int, values: Array) -> tuple[int, int]:
+    """Read this thread's share of its block's piece. Return its row and its first column."""
+    block, _, thread, _ = place_in_grid()
+    row, first = (
+        block // pieces & 0x7FFFFFFF,
+        (block % pieces & 0x7FFFFFFF) * THREADS * EACH + thread,
+    )
+    for n in range(EACH):
+        col = first + n * THREADS
+        values[n] = a[row, col] if col < a.shape[1] else float32(-math.inf)
+    return row, first
+
+
+@kernel
+def weigh_pieces(a: Array, peaks: Array, totals: Array) -> None:
+    values = cuda.local.array(EACH, float32)
+    row, first = read_piece(a, peaks.shape[1], values)
+    peak, total = float32(LOWEST), float32(0)  # finite, so that a masked piece weighs 0, not NaN
+    for n in range(EACH):
+        peak = max(peak, values[n])
+    peak = across_row(peak, larger, THREADS)
+    for n in range(EACH):
+        total += math.exp(values[n] - peak)
+    total = across_row(total, plus, THREADS)
+    if cuda.threadIdx.x == 0:
+        piece = first // (THREADS * EACH)
+        peaks[row, piece], totals[row, piece] = peak, total
+
+
+@kernel
+def join_pieces(peaks: Array, totals: Array, joined: Array) -> None:
+    row = cuda.blockIdx.x
+    peak, total = row_peak(peaks[row]), float32(0)
+    for piece in range(cuda.threadIdx.x, peaks.shape[1], cuda.blockDim.x):
+        total += totals[row, piece] * math.exp(peaks[row, piece] - peak)
+    joined[row, 0], joined[row, 1] = peak, float32(1) / across_row(total, plus, cuda.blockDim.x)
+
+
+@kernel
+def scale_pieces(a: Array, pieces: int, joined: Array, out: Array) -> None:
+    values = cuda.local.array(EACH, float32)
+    row, first = read_piece(a, pieces, values)
+    peak, scale = joined[row, 0], joined[row, 1]
+    for n in range(EACH):
+        if first + n * THREADS < a.shape[1]:
+            out[row, first + n * THREADS] = math.exp(values[n] - peak) * scale
+
+
 def threads_for(cols: int) -> int:
     return min(max(32, cols // 256 * 32), 1024)
 
@@ -127,10 +178,19 @@ def by_one_kernel(a: torch.Tensor, out: torch.Tensor) -> None:
     fused[len(a), threads_for(a.shape[1])](a, out)
 
 
+def by_pieces(a: torch.Tensor, out: torch.Tensor) -> None:
+    """Read twice and write once, with many blocks for each row."""
+    rows, pieces = len(a), blocks_for(a.shape[1], THREADS * EACH)
+    (peaks, totals), joined = a.new_empty(2, rows, pieces), a.new_empty(rows, 2)
+    weigh_pieces[rows * pieces, THREADS](a, peaks, totals)
+    join_pieces[rows, threads_for(pieces)](peaks, totals, joined)
+    scale_pieces[rows * pieces, THREADS](a, pieces, joined, out)
+
+
 def by_one_read(a: torch.Tensor, out: torch.Tensor) -> None:
     rows, cols = a.shape
     if cols > LONGEST_IN_REGISTERS:
-        return by_one_kernel(a, out)
+        return by_pieces(a, out)
     room = 1 << (cols - 1).bit_length()
     width = min(max(room // 16, min(room, 8)), 1024)
     height = THREADS // width if width <= 32 else 1

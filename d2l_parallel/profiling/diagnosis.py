@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from ..intervals import Interval, length, merged, split
-from ..text import duration, shortened
+from ..text import duration, printable, shortened
 from .events import Event, Events, brief, outermost, waits_in
 from .writing import anonymous
 
@@ -64,7 +64,7 @@ class Finding:
         text = [
             textwrap.fill(p, 96, initial_indent="  | ", subsequent_indent="  | ") for p in parts
         ]
-        return "\n".join([f"{self.kind}: {duration(self.seconds)}", *text])
+        return printable("\n".join([f"{self.kind}: {duration(self.seconds)}", *text]))
 
 
 class Findings(list[Finding]):

@@ -28,7 +28,9 @@ def agree(name, variant, a, b=None):
     want = REFERENCES[name](*(t.double() for t in inputs)).float()
     terms = {"sum": a.numel(), "matmul": a.shape[-1]}.get(name, 0)
     assert got.is_contiguous()
-    assert_close(got, want, rtol=1e-4, atol=1e-8 + 1e-5 * math.sqrt(terms), equal_nan=True)
+    # A product adds its n terms in turn: √n roundings at random, of totals of about √n.
+    rounding = 1e-5 * math.sqrt(terms) + (2**-23 * terms if name == "matmul" else 0)
+    assert_close(got, want, rtol=1e-4, atol=1e-8 + rounding, equal_nan=True)
 
 
 @every_variant
@@ -59,9 +61,15 @@ def test_more_rows_than_a_grid_holds(monkeypatch, name, rows):
     agree(name, getattr(kernels, name).variants[0], a, torch.randn(9, 2) if name == "matmul" else a)
 
 
-def test_rows_too_long_for_registers(monkeypatch):
+def test_rows_too_long_for_registers(monkeypatch, device, launched, to_ptx):
     monkeypatch.setattr(normalization, "LONGEST_IN_REGISTERS", 8)
-    agree("softmax", None, torch.randn(2, 600))
+    a = torch.randn(2, 4200, device=device)
+    a[0, :4100], a[1, -1] = -math.inf, a[1, -1] + 5  # a whole piece masked, and a late peak
+    agree("softmax", None, a)
+    special = [[math.nan, 1], [math.inf, 1], [-math.inf, -math.inf], [1e4, -math.inf]]
+    agree("softmax", None, torch.tensor(special, device=device).repeat(1, 5))
+    for kernel, signature in launched:
+        to_ptx(kernel, signature)
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import linecache
 import pytest
 
 from d2l_parallel.course import experiments
+from d2l_parallel.course.marking import is_unfinished
 from d2l_parallel.course.recordings import course_folder
 from d2l_parallel.kernels.launcher import Kernel
 
@@ -15,7 +16,7 @@ def code_of(path):
     return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
 
 
-CHAPTERS = [p for p in sorted(course_folder().glob("*.ipynb")) if "numba" in "".join(code_of(p))]
+CHAPTERS = [p for p in sorted(course_folder().glob("0*.ipynb")) if "numba" in "".join(code_of(p))]
 
 
 @pytest.mark.parametrize("path", CHAPTERS, ids=lambda path: path.stem)
@@ -31,7 +32,9 @@ def test_taught_kernels_compile(path, to_ptx, launched, monkeypatch):
             to_ptx(kernel, signature)
 
     raw = [v for v in scope.values() if "py_func" in dir(v) and not v.targetoptions.get("device")]
-    taught = {v.__wrapped__ for v in [*scope.values()] if isinstance(v, Kernel)}
+    taught = {
+        v.__wrapped__ for v in [*scope.values()] if isinstance(v, Kernel) and not is_unfinished(v)
+    }
     taught |= {v.py_func for v in raw}
     assert launched
     assert not taught - {kernel.__wrapped__ for kernel, _ in launched}, "launch each one live"

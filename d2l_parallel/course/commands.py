@@ -1,0 +1,66 @@
+"""The `d2l-parallel` command."""
+
+import argparse
+import importlib.util
+import itertools
+import os
+import sys
+from pathlib import Path
+
+from ..text import printable
+from .checkup import doctor
+from .copying import copy_course
+from .recordings import course_folder
+
+FIRST_PAGE = "contents.ipynb"
+
+
+def lab(folder: Path, flags: list[str]) -> None:
+    folder, source = folder.expanduser().resolve(), course_folder().resolve()
+    if folder.is_relative_to(source):
+        sys.exit(f"{folder} is the package's own copy. Name another folder to work in.")
+    try:
+        outdated = copy_course(source, folder)
+    except OSError as error:
+        sys.exit(f"Could not copy the course: {error}")
+    lines = [f"The course is in {folder}"]
+    for name in outdated:
+        lines += [
+            f"Kept your {name}. A newer copy exists: to get it, rename yours and run this again."
+        ]
+    print(printable("\n".join(lines)), flush=True)
+    if not importlib.util.find_spec("jupyterlab"):
+        sys.exit("JupyterLab is not installed. Run `pip install jupyterlab`, and then this again.")
+    from jupyterlab.labapp import main as jupyterlab
+
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        flags = ["--allow-root", *flags]
+    os.chdir(folder)
+    jupyterlab([f"--LabApp.default_url=/lab/tree/{FIRST_PAGE}", *flags])
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="d2l-parallel", description="A course on GPU parallelism."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", help="say what this machine has, and how to mend what is broken")
+    opening = commands.add_parser(
+        "lab",
+        help="copy the course to a folder, and open it in JupyterLab",
+        epilog="Flags after the folder go to JupyterLab, as in --no-browser --port=8890. "
+        "Files that you have changed are never overwritten.",
+    )
+    opening.add_argument(
+        "folder", nargs="?", type=Path, default="d2l-parallel-course", help="default: %(default)s"
+    )
+    words = sys.argv[1:] if argv is None else argv
+    ours = list(itertools.takewhile(lambda w: w in ("-h", "--help") or w[:1] != "-", words))
+    flags = words[len(ours) :]
+    arguments = parser.parse_args(ours if ours[:1] == ["lab"] else words)
+    if arguments.command == "doctor":
+        doctor()
+    elif stray := [word for word in flags if not word.startswith("-")]:
+        opening.error(f"{stray[0]} follows a flag. Put the folder first, and write --port=8890.")
+    else:
+        lab(arguments.folder, flags)

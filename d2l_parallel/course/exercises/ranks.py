@@ -1,0 +1,98 @@
+"""Chapter 6. All are marked on real ranks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...distributed.ranks import run_ranks
+from ...distributed.tensors import to_global
+from .expectations import is_near, numbers_like, require, require_function, require_predictions
+
+
+def spread(whole: torch.Tensor, placement: Any) -> Any:
+    from torch.distributed.tensor import Replicate
+
+    return to_global(whole, Replicate()).redistribute(placements=[placement])
+
+
+def collectives_in(fn: Callable[[], Any]) -> int:
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    with CommDebugMode() as mode:
+        fn()
+    return mode.get_total_counts()
+
+
+def piece_shapes(answer: Any) -> None:
+    def shapes(rank: int) -> list:
+        from torch.distributed.tensor import Partial, Shard
+
+        whole = torch.ones(7, 4)
+        tensors = [spread(whole, Shard(0)), spread(whole, Shard(1)), to_global(whole, Partial())]
+        return [tuple(tensor.to_local().shape) for tensor in tensors]
+
+    rows, cols, terms = zip(*run_ranks(shapes, 3), strict=True)
+    require_predictions(
+        answer,
+        {
+            "Shard(0)": (rows, "list three shapes. Each rank in turn takes a third, rounded up."),
+            "Shard(1)": (cols, "list three shapes. After rounding up, what is left for the last?"),
+            "Partial()": (terms, "list three shapes. The pieces are added, element by element."),
+        },
+    )
+
+
+def who_talks(answer: Any) -> None:
+    def talks(rank: int) -> dict[str, tuple[bool, str]]:
+        from torch.distributed.tensor import Partial, Shard
+
+        rows, terms = spread(torch.ones(4, 4), Shard(0)), to_global(torch.ones(4, 4), Partial())
+        lines = {
+            "rows.relu()": (rows.relu, "does an element's result depend on any other element?"),
+            "rows.softmax(1)": (lambda: rows.softmax(1), "who holds the whole of one row?"),
+            "rows.softmax(0)": (lambda: rows.softmax(0), "who holds the whole of one column?"),
+            "rows.sum(0)": (lambda: rows.sum(0), "is there a placement for an unfinished sum?"),
+            "terms.relu()": (terms.relu, "is relu(a) + relu(b) the same as relu(a + b)?"),
+        }
+        return {text: (collectives_in(fn) > 0, hint) for text, (fn, hint) in lines.items()}
+
+    require_predictions(answer, run_ranks(talks)[0])
+
+
+def global_mean(answer: Any) -> None:
+    require_function(answer)
+    whole = numbers_like(9)
+    for sizes in [(3, 3, 3), (6, 1, 2), (5, 4, 0)]:
+        pieces = [piece.clone() for piece in whole.split(sizes)]
+        means = run_ranks(lambda rank, p=pieces: float(answer(p[rank])), 3, timeout=10)  # type: ignore[misc]
+        case = f"With pieces of length {sizes}, the ranks return {[round(m, 2) for m in means]}."
+        hint = "Should a short piece weigh as much as a long one? And an empty one?"
+        if len(set(sizes)) == 1:
+            hint = "Each needs the total of all the elements, and their number."
+        require(all(is_near(m, whole.mean().item(), 1e-4) for m in means), f"{case} {hint}")
+
+
+def one_collective(answer: Any) -> None:
+    from torch.distributed.tensor import Replicate, Shard
+
+    require(
+        isinstance(answer, dict)
+        and set(answer) == {"w1", "w2"}
+        and all(p in (Shard(0), Shard(1), Shard(-1), Shard(-2)) for p in answer.values()),
+        'Give a dict with the keys "w1" and "w2". Both must be split: Shard(0) or Shard(1).',
+    )
+
+    def count(rank: int) -> int:
+        x = spread(numbers_like(4, 8), Replicate())
+        w1, w2 = (spread(numbers_like(8, 8), Shard(answer[w].dim % 2)) for w in ("w1", "w2"))
+        return collectives_in(lambda: ((x @ w1).relu() @ w2).full_tensor())
+
+    used = run_ranks(count)[0]
+    hint = "What is the placement of x @ w1, and can relu work on that?"
+    if answer["w1"].dim % 2:
+        hint = "The first product is fine. Which part of w2 goes with the columns that a rank has?"
+    require(used == 1, f"That took {used} collectives. {hint}")
+
+
+EXERCISES = [piece_shapes, who_talks, global_mean, one_collective]
