@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from tables import print_table
@@ -12,7 +13,9 @@ from d2l_parallel.text import duration
 MODEL = dp.course.resnet50()
 
 
-def step_for(batch: int, tuned: bool, mixed: bool, wrap: Callable = lambda m: m) -> Callable:
+def step_for(
+    batch: int, tuned: bool, half: torch.dtype | None = None, wrap: Callable = lambda m: m
+) -> Callable:
     layout = torch.channels_last if tuned else torch.contiguous_format
     model = copy.deepcopy(MODEL).to(dp.gpu(), memory_format=layout)  # type: ignore[call-overload]
     forward = wrap(model)
@@ -22,9 +25,13 @@ def step_for(batch: int, tuned: bool, mixed: bool, wrap: Callable = lambda m: m)
 
     def step() -> torch.Tensor:
         model.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16, enabled=mixed, cache_enabled=False):
+        with torch.autocast("cuda", half, enabled=half is not None, cache_enabled=False):
             loss = torch.nn.functional.cross_entropy(forward(images), labels)
-        loss.backward()
+        if half == torch.float16:  # whose small gradients would otherwise round to zero
+            (loss * 1024).backward()
+            torch._foreach_div_([p.grad for p in model.parameters()], 1024)
+        else:
+            loss.backward()
         return loss.detach()
 
     return step
@@ -47,16 +54,19 @@ def captured(step: Callable) -> Callable:
 
 def variants(batch: int) -> dict[str, Callable]:
     ways = {
-        "eager": step_for(batch, False, False),
-        "graph": captured(step_for(batch, False, False)),
-        "graph, channels-last": captured(step_for(batch, True, False)),
-        "eager, bfloat16": step_for(batch, False, True),
-        "graph, channels-last, bfloat16": captured(step_for(batch, True, True)),
+        "eager": step_for(batch, False),
+        "graph": captured(step_for(batch, False)),
+        "graph, channels-last": captured(step_for(batch, True)),
+        "eager, bfloat16": step_for(batch, False, torch.bfloat16),
+        "graph, channels-last, bfloat16": captured(step_for(batch, True, torch.bfloat16)),
+        "graph, channels-last, float16": captured(step_for(batch, True, torch.float16)),
     }
     if batch == 16:
-        ways["`torch.compile`, channels-last, bfloat16"] = step_for(
-            batch, True, True, torch.compile
-        )
+        compiled = partial(step_for, batch, True, torch.bfloat16)
+        own_graphs = partial(torch.compile, mode="reduce-overhead")
+        ways["`torch.compile`"] = compiled(torch.compile)
+        ways["`torch.compile`, reduce-overhead"] = compiled(own_graphs)
+        ways["graph of `torch.compile`"] = captured(compiled(torch.compile))
     return ways
 
 

@@ -10,8 +10,6 @@ import time
 
 import pytest
 
-from d2l_parallel.course.recordings import course_folder
-
 playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium")
@@ -21,17 +19,16 @@ CHAPTER = "01_automatic_parallelism.ipynb"
 
 @pytest.fixture
 def lab(tmp_path):
-    """Serve a copy of the chapter, alone in its folder, and yield its address."""
-    shutil.copy(course_folder() / CHAPTER, tmp_path)
+    """Run `d2l-parallel lab`, and yield its address."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     token = secrets.token_hex()
-    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1"]
+    command = [sys.executable, "-c", "from d2l_parallel.course.commands import main; main()"]
+    command += ["lab", "course", "--no-browser", "--ip=127.0.0.1"]
     command += [f"--port={port}", "--expose-app-in-browser", "--LabApp.news_url=None"]
     command += ["--LabApp.extension_manager=readonly"]
     command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
-    command += ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     env = {"JUPYTER_TOKEN": token, "JUPYTER_CONFIG_DIR": str(tmp_path / ".config")}
     server = subprocess.Popen(command, cwd=tmp_path, env=os.environ | env)
     try:
@@ -40,7 +37,7 @@ def lab(tmp_path):
                 if probe.connect_ex(("127.0.0.1", port)) == 0:
                     break
             time.sleep(0.2)
-        yield f"http://127.0.0.1:{port}/lab/tree/{CHAPTER}?token={token}"
+        yield f"http://127.0.0.1:{port}/?token={token}"
     finally:
         server.terminate()
         server.wait(30)
@@ -52,7 +49,9 @@ def test_each_slider_changes_the_chart(lab, tmp_path):
         page = browser.new_page(viewport={"width": 1300, "height": 1500})
         page.set_default_timeout(60_000)
         page.goto(lab)
+        page.get_by_role("link", name="1. Automatic parallelism").click()  # on the contents page
         notebook = "window.jupyterapp?.shell.currentWidget"
+        page.wait_for_function(f"{notebook}?.context?.path == '{CHAPTER}'")
         page.wait_for_function(f"{notebook}?.sessionContext?.session?.kernel?.status == 'idle'")
         page.wait_for_selector(".jp-RenderedImage img")  # the stored charts, before anything runs
         page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
