@@ -132,6 +132,8 @@ def vote(name: str, combine: Callable[[dict[int, bool]], Any]) -> Callable:
 
 def atomic(name: str, kinds: tuple[type, ...], change: Callable) -> Callable:
     def apply(array: Array, index: Any, *values: Any) -> Any:
+        if type(array) is not Array:
+            raise TypeError(f"cuda.atomic.{name} takes an array and then an index, not an element.")
         if array.kind not in kinds:
             allowed = ", ".join(scalars.NAMES[kind] for kind in kinds)
             raise TypeError(f"cuda.atomic.{name} works on {allowed}, which {array.name} is not.")

@@ -31,7 +31,7 @@ EVIDENCE = {
     "sync": "The GPU ran out of work because the host had stopped launching to wait for it",
     "copy": "Nothing was computed while data was copied",
     "communication": "Nothing was computed while processes exchanged data",
-    "compute": "The processor was doing the work itself",
+    "compute": "The time went on the work itself",
 }
 ADVICE = {
     "input": "Prepare batches while the GPU works: DataLoader(num_workers=4, "
@@ -40,8 +40,7 @@ ADVICE = {
     "torch.compile, or a larger batch.",
     "sync": "Keep values on the GPU: add up loss.detach() and call .item() once in many steps, "
     "and drop print, `if tensor` and synchronize from the loop.",
-    "copy": "Pin host memory (pin_memory=True) and copy with non_blocking=True. Then copy on a "
-    "stream of its own, as dp.pipeline does, or keep the data on the GPU.",
+    "copy": "Copy on a stream of its own, as dp.pipeline does, or keep the data on the GPU.",
     "communication": "Overlap it with compute, as DistributedDataParallel does, or send less "
     "(no_sync() while accumulating, 16-bit gradients). A long collective may be waiting for a "
     "slow rank: profile that one.",
@@ -231,10 +230,11 @@ def finding(kind: str, pieces: list[Piece], host: Host, total: int) -> Finding:
         f"{EVIDENCE[kind]}, for {length(pieces) / total:.1%} of the time. The largest part, "
         f"{duration(time / 1e9)}, belongs to {host.place(example[name][1])}."
     )
-    if kind == "copy":
-        pageable = sum("Pageable" in event.name for *_, event in pieces)
-        evidence += " Some host memory is not pinned." if pageable else ""
-    return Finding(kind, length(pieces) / 1e9, evidence, ADVICE[kind])
+    advice = ADVICE[kind]
+    if kind == "copy" and any("Pageable" in event.name for *_, event in pieces):
+        evidence += " Some host memory is not pinned."
+        advice = f"Pin host memory (pin_memory=True) and copy with non_blocking=True. {advice}"
+    return Finding(kind, length(pieces) / 1e9, evidence, advice)
 
 
 def diagnose(events: Events) -> Findings:
@@ -244,4 +244,6 @@ def diagnose(events: Events) -> Findings:
     total = sum(times.values())
     kinds = [kind for kind, time in times.items() if time and time >= SMALLEST_SHARE * total]
     kinds.sort(key=lambda kind: -times[kind])
+    if events.work:  # shares are of all the time, with what went to no kind
+        total = max(total, max(work.end for work in events.work) - host.start)
     return Findings(finding(kind, pieces[kind], host, total) for kind in kinds)

@@ -4,6 +4,7 @@ import json
 import linecache
 import re
 
+import numba
 import pytest
 import torch
 
@@ -31,7 +32,7 @@ STARTERS, SOLUTIONS = exercises_in(course_folder()), exercises_in(course_folder(
 
 def mark(source):
     source = re.sub(r"(?m)^dp\.check", "mark = dp.check", source)
-    name, scope = f"<cell {hash(source)}>", {"__name__": "__main__"}
+    name, scope = f"<cell {hash(source)}>", {"__name__": "__main__", "numba": numba}
     linecache.cache[name] = (len(source), None, source.splitlines(True), name)
     exec(compile(source, name, "exec"), scope)
     return scope["mark"]
@@ -51,7 +52,8 @@ IN_TURN = '"y", "A waits for B", "C waits for A", "z"'
 MISTAKES = [
     ("hidden_waits", '"y.argmax()": False', '"y.argmax()": True', "type of the result"),
     ("hidden_waits", '"len(y)": False', '"len(y)": "no"', "True or False"),
-    ("launch_or_kernel", '"wall": 10', '"wall": 14', "do not add"),
+    ("launch_or_kernel", '"wall": 10', '"wall": 14', "times add"),
+    ("launch_or_kernel", '"wall": 10', '"wall": 10_000', "unit"),
     ("honest_stopwatch", '["run", "wait", ', '["wait", ', "very first call"),
     ("honest_stopwatch", '["run", "wait", ', '["run", ', "clock starts"),
     ("honest_stopwatch", '"wait", "clock"]', '"clock"]', "clock stops"),
@@ -74,9 +76,11 @@ MISTAKES = [
     ("tanh_backward", "grad_y[i] * ", "", "chain rule"),
     ("tanh_backward", "i < y.size", "i <= y.size", "out-of-bounds"),
     ("histogram", "cuda.atomic.add(counts, values[i], 1)", "counts[values[i]] += 1", "race"),
-    ("histogram", GUARDED, ALONE, "share the work"),
+    ("histogram", "counts, values[i], 1", "counts[values[i]], 0, 1", "not an element"),
+    ("histogram", GUARDED, ALONE, "Share it out"),
     ("smooth", "    cuda.syncthreads()\n", "", "race"),
     ("smooth", "tile[t + 1]", "a[i]", "budget"),
+    ("smooth", "34, float32", "34, numba.int32", "float32"),
     ("smooth", "0 <= source", "source", "out-of-bounds"),
     ("count_sectors", '"a[lane + 1]": 5', '"a[lane + 1]": 4', "first byte"),
     ("ridge", "6 *", "1.5 *", "elements"),
@@ -105,14 +109,16 @@ MISTAKES = [
     ("upload_rate", 'feed["calls"] * ', "", "all its calls"),
     ("best_case", "whole - seconds.get(kind, 0)", "seconds.get(kind, whole)", "would be left"),
     ("busy_time", "max(start, reached)", "start", "counted twice"),
-    ("piece_shapes", "(7, 2), (7, 0)", "(7, 1), (7, 1)", "left for the last"),
+    ("piece_shapes", "(7, 2), (7, 0)", "(7, 1), (7, 1)", "get something"),
     ("who_talks", '"rows.sum(0)": False', '"rows.sum(0)": True', "unfinished sum"),
     ("global_mean", "[piece.sum(), len(piece)]", "[piece.mean(), 1]", "short piece"),
+    ("global_mean", "dist.all_reduce", "both = dist.all_reduce", "in place"),
     ("one_collective", '"w1": Shard(1)', '"w1": Shard(0)', "can relu work"),
     ("one_collective", '"w2": Shard(0)', '"w2": Shard(1)', "part of w2"),
     ("what_will_help", '"eager, mixed precision": 24', '"eager, mixed precision": 12', "slower"),
     ("capturable", '*= 0": False', '*= 0": True', "who decides"),
     ("images_a_second", 'row["batch_size"] / row', "1 / row", "steps a second"),
+    ("gradients_agree", "0.05 *", "0.9 *", "a quarter"),
     ("gradients_agree", "0.05 * a.norm()", "1e-6 * a.norm()", "only rounded"),
     ("gradients_agree", "(a - b).norm() <= 0.05 * a.norm()", "(a * b).sum() > 0", "loss scale"),
     ("gradients_agree", "all((a - b).norm() <=", "not any((a - b).norm() >", "NaN"),

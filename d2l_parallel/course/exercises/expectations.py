@@ -25,6 +25,8 @@ def plain(value: Any) -> Any:
 def is_near(got: Any, want: Any, within: float = 0.01) -> bool:
     """Compare a float within a share of its size, and all else exactly."""
     got = plain(got)
+    if isinstance(got, tuple) and len(got) == 1 and isinstance(want, numbers.Real):
+        [got] = got
     if isinstance(want, float):
         return isinstance(got, numbers.Real) and math.isclose(got, want, rel_tol=within)
     return bool(got == plain(want))
@@ -44,6 +46,8 @@ def require_predictions(answer: Any, truths: dict[str, tuple[Any, str]]) -> None
         require(
             type(want) is not bool or answer[key] in (True, False), f"{key}: say True or False."
         )
+        if isinstance(want, float) and any(is_near(answer[key], want * k) for k in (1e-3, 1e3)):
+            hint = "check the unit. The question asks for milliseconds."
         require(is_near(answer[key], want), f"{key}: {hint}")
 
 
@@ -60,9 +64,9 @@ def launch_checked(answer: Any, shape: tuple, *args: Any) -> Inspection:
 
 
 def numbers_like(*shape: int, seed: int = 0) -> torch.Tensor:
-    """Return float32 values that are the same every time, and that add up exactly."""
+    """Return quarters from 1/4 to 99/4: the same every time, and exact when added up."""
     generator = torch.Generator().manual_seed(seed)
-    return torch.randint(1, 100, shape, generator=generator, device="cpu").float()
+    return torch.randint(1, 100, shape, generator=generator, device="cpu").float() / 4
 
 
 def unwritten(*shape: int) -> torch.Tensor:
@@ -73,8 +77,16 @@ def require_values(out: torch.Tensor, want: torch.Tensor, hint: str) -> None:
     wrong = (~torch.isclose(out, want, rtol=1e-5, atol=1e-6)).nonzero().tolist()
     for index in map(tuple, wrong):
         where = f"In a result of shape {tuple(out.shape)}, element {list(index)}"
-        require(not out[index].isnan(), f"{where} was never written, or is NaN. Whose is it?")
+        require(
+            not out[index].isnan(),
+            f"{where} still holds its starting NaN. Does a thread assign it?",
+        )
         raise AssertionError(f"{where} is {out[index]:g}, but should be {want[index]:g}. {hint}")
+
+
+def require_shared_work(inspection: Inspection) -> None:
+    busiest = max(len(request.addresses) for request in inspection.requests)
+    require(busiest >= 16, "The values are right, but a few threads do all the work. Share it out.")
 
 
 def total_of(inspection: Inspection, count: Callable, action: str | None = None) -> int:

@@ -10,6 +10,7 @@ from .expectations import (
     plain,
     require,
     require_function,
+    require_shared_work,
     require_values,
     total_of,
     unwritten,
@@ -33,16 +34,17 @@ def grid_for(answer: Any) -> None:
 
 
 def scale(answer: Any) -> None:
-    for size, shape in [(64, (2, 32)), (5, (1, 32)), (101, (3, 7)), (9, (1, 1))]:
+    for size, shape in [(5, (1, 32)), (101, (3, 7)), (9, (1, 1)), (64, (2, 32))]:
         x = numbers_like(size)
         want = x * 3
-        launch_checked(answer, shape, x, 3.0)
+        inspection = launch_checked(answer, shape, x, 3.0)
         require_values(x, want, f"There were {shape[0] * shape[1]} threads. Who takes that one?")
+    require_shared_work(inspection)
 
 
 def tanh_backward(answer: Any) -> None:
     for size in (32, 1, 45):
-        x, grad_y = (numbers_like(size) / 50 - 1).requires_grad_(), numbers_like(size, seed=1) / 50
+        x, grad_y = (numbers_like(size) / 12 - 1).requires_grad_(), numbers_like(size, seed=1) / 12
         y, grad_x = x.tanh(), unwritten(size)
         [want] = torch.autograd.grad(y, x, grad_y)
         launch_checked(answer, (-(-size // 32), 32), y.detach(), grad_y, grad_x)
@@ -56,12 +58,7 @@ def histogram(answer: Any) -> None:
         inspection = launch_checked(answer, (-(-size // 32), 32), values, counts)
         want = torch.bincount(values, minlength=bins).int()
         require_values(counts, want, "Each value adds 1 to one count, and the counts start at 0.")
-        busiest = max(len(request.addresses) for request in inspection.requests)
-        reads = total_of(inspection, lambda request: len(request.addresses), "load")
-        require(
-            reads <= 2 * size and (size == 1 or busiest > bins),
-            "The counts are right, but the threads do not share the work. Give each one value.",
-        )
+    require_shared_work(inspection)
 
 
 def smooth(answer: Any) -> None:
@@ -70,7 +67,11 @@ def smooth(answer: Any) -> None:
         inspection = launch_checked(answer, (blocks, 32), a, out)
         padded = torch.nn.functional.pad(a, (1, 1))
         want = padded[:-2] + a + padded[2:]
-        require_values(out, want, "Look at the ends of the vector, and at the ends of each block.")
+        require_values(
+            out,
+            want,
+            "Look at the ends of the vector, and at the ends of each block. Is the tile float32?",
+        )
         reads = total_of(inspection, lambda request: len(request.addresses), "load")
         require(
             reads <= size + 2 * blocks,

@@ -6,7 +6,7 @@ from ..recordings import recorded
 from .expectations import is_near, require, require_function, require_predictions
 
 REPLAYS = {
-    "first": (10, "it is the caller's own copy, made when x was 1 and scale was 10."),
+    "first": (10, "can a later replay change a result that graphed has handed out?"),
     "second": (20, "graphed follows the values of its tensor arguments."),
     "third": (20, "a replay runs no Python. When was the name `scale` last looked up?"),
 }
@@ -19,7 +19,10 @@ def two_jobs(answer: Any) -> None:
             "eager, serial": (20.0, "which is slower, a launch or a kernel? That sets the pace."),
             "eager, parallel": (20.0, "how many Python threads are filling the two streams?"),
             "graphs, serial": (8.0, "launches now cost next to nothing. What is left?"),
-            "graphs, parallel": (4.0, "each job needs only a tenth of the GPU."),
+            "graphs, parallel": (
+                4.0,
+                "the jobs fit side by side, but one job's kernels run in turn.",
+            ),
         },
     )
 
@@ -43,7 +46,7 @@ def stale_graph(answer: Any) -> None:
 def largest_size(answer: Any) -> None:
     require_function(answer)
     sweep = recorded("overlap_by_size_and_jobs")[0]
-    for gain in (1.5, 1.25, 2.5, 100):
+    for gain in (1.5, 1.25, 2.5, 1.001, 100):
         for jobs in sweep.axes["jobs"]:
             at = {n: sweep.at(size=n, jobs=jobs).speedup("parallel") for n in sweep.axes["size"]}
             sizes = [size for size in at if at[size].value >= gain]

@@ -13,6 +13,8 @@ def read_the_report(answer: Any) -> None:
     rows = {row["name"]: row for row in recorded("pageable_abs")[0].report().rows()}
     least = min(["feed", "abs", "fetch"], key=lambda name: rows[name]["gpu"])
     copies, waits = (rows[name]["calls"] for name in ("cudaMemcpyAsync", "cudaStreamSynchronize"))
+    if isinstance(answer, dict):  # a name may be given as the report prints it
+        answer = {k: v.rpartition("::")[2] if isinstance(v, str) else v for k, v in answer.items()}
     require_predictions(
         answer,
         {
@@ -29,9 +31,9 @@ def upload_rate(answer: Any) -> None:
         [feed] = [row for row in trace.report().rows() if row["name"] == "feed"]
         got, sent = answer(trace), FED_BYTES * feed["calls"] / 1e6
         want = sent / feed["gpu"]
-        hint = "Divide the bytes of all the uploads by the time that they took on the GPU."
+        hint = "Which region uploads, and how long did the GPU spend on it?"
         if is_near(got, sent / feed["total"]) or is_near(got, sent / feed["cpu"]):
-            hint = "That counts the host's time. Which column holds the copies alone?"
+            hint = "Does that count the host's time? Find the row and column of the uploads alone."
         elif is_near(got, want / feed["calls"]):
             hint = "A row's times cover all its calls. How many bytes did those move?"
         elif any(is_near(got, want * 1000.0**n) for n in (-3, -2, -1, 1, 2, 3)):
@@ -46,7 +48,7 @@ def best_case(answer: Any) -> None:
         whole = sum(seconds.values())
         for kind in ("input", "copy", "sync", "launch"):
             got, left = answer(trace, kind), whole - seconds.get(kind, 0)
-            hint = "Divide the time of all the findings by the time that would be left."
+            hint = "A speed-up is the time before over the time after. What would be left?"
             hint = (
                 hint if kind in seconds else "This trace has no such finding, so what is to gain?"
             )

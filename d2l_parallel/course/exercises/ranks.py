@@ -1,5 +1,6 @@
 """Chapter 6. All are marked on real ranks."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -36,8 +37,8 @@ def piece_shapes(answer: Any) -> None:
     require_predictions(
         answer,
         {
-            "Shard(0)": (rows, "list three shapes. Each rank in turn takes a third, rounded up."),
-            "Shard(1)": (cols, "list three shapes. After rounding up, what is left for the last?"),
+            "Shard(0)": (rows, "list three shapes. How did five rows fall on four ranks?"),
+            "Shard(1)": (cols, "list three shapes. Does every rank have to get something?"),
             "Partial()": (terms, "list three shapes. The pieces are added, element by element."),
         },
     )
@@ -63,9 +64,23 @@ def who_talks(answer: Any) -> None:
 def global_mean(answer: Any) -> None:
     require_function(answer)
     whole = numbers_like(9)
+
+    def mean_on(pieces: list[torch.Tensor], rank: int) -> float:
+        return float(answer(pieces[rank]))
+
     for sizes in [(3, 3, 3), (6, 1, 2), (5, 4, 0)]:
         pieces = [piece.clone() for piece in whole.split(sizes)]
-        means = run_ranks(lambda rank, p=pieces: float(answer(p[rank])), 3, timeout=10)  # type: ignore[misc]
+        try:
+            means = run_ranks(functools.partial(mean_on, pieces), 3, timeout=10)
+        except TimeoutError:
+            raise AssertionError(
+                f"With pieces of length {sizes}, the ranks hang. Does each call every collective?"
+            ) from None
+        except RuntimeError as error:
+            raise AssertionError(
+                f"A rank failed: {str(error).splitlines()[-1]}\n"
+                "Return one number, and remember that all_reduce works in place and returns None."
+            ) from None
         case = f"With pieces of length {sizes}, the ranks return {[round(m, 2) for m in means]}."
         hint = "Should a short piece weigh as much as a long one? And an empty one?"
         if len(set(sizes)) == 1:
@@ -80,7 +95,7 @@ def one_collective(answer: Any) -> None:
         isinstance(answer, dict)
         and set(answer) == {"w1", "w2"}
         and all(p in (Shard(0), Shard(1), Shard(-1), Shard(-2)) for p in answer.values()),
-        'Give a dict with the keys "w1" and "w2". Both must be split: Shard(0) or Shard(1).',
+        'Give a dict with the keys "w1" and "w2". Each value is a bare Shard(dim).',
     )
 
     def count(rank: int) -> int:

@@ -43,6 +43,8 @@ def pipeline_time(answer: Any) -> None:
         hint = "Once the pipeline is full, which stage sets the pace? It is not always the same."
         if is_near(got, float(chunks * max(stages))):
             hint = "That is the busiest stage alone. What happens before it starts, and after?"
+        elif chunks == 1:
+            hint = "How long does one chunk take alone?"
         elif is_near(got, float(chunks * sum(stages))):
             hint = (
                 "That is the time in series. What can the second chunk do while the first computes?"

@@ -23,7 +23,7 @@ def launch_or_kernel(answer: Any) -> None:
     require_predictions(
         answer,
         {
-            "wall": (10.0, "a kernel runs while the next is launched, so the times do not add."),
+            "wall": (10.0, "a kernel runs while the next is launched. Do the two times add?"),
             "device": (4.0, "count only the moments in which a kernel runs, in ms."),
             "wall, faster GPU": (10.0, "who is waiting for whom? Has that one got any faster?"),
             "device, faster GPU": (2.0, "only the kernels count, and each is now shorter."),
@@ -50,13 +50,13 @@ def paired_speedup(answer: Any) -> None:
     require_function(answer)
     noise = random.Random(0)
     hiccups = [1.0] * 21
-    hiccups[3], hiccups[11] = 40, 25
+    hiccups[0], hiccups[10], hiccups[20] = 40, 25, 10
     # Half-way through the middle round, the machine slows down for good.
     early, late = [1.0] * 11 + [3.0] * 10, [1.0] * 10 + [3.0] * 11
     cases = [
         ([1.0] * 21, [1.0] * 21, "On quiet samples that is off. A faster B gives more than 1."),
-        ([1.0] * 21, hiccups, "Two of B's samples were interrupted, and they moved your result."),
-        (hiccups, [1.0] * 21, "Two of A's samples were interrupted, and they moved your result."),
+        ([1.0] * 21, hiccups, "Three of B's samples were interrupted, and they moved your result."),
+        (hiccups, [1.0] * 21, "Three of A's samples were interrupted, and they moved your result."),
         (early, late, "The machine slowed down half-way. Which samples saw the same machine?"),
         ([0.5, *early[1:]], [1.0] * 11 + late[11:], "One lucky sample decided your result."),
     ]
@@ -64,7 +64,8 @@ def paired_speedup(answer: Any) -> None:
         for slow_a, slow_b, hint in cases:
             a = [true * s * noise.uniform(0.99, 1.01) for s in slow_a]
             b = [s * noise.uniform(0.99, 1.01) for s in slow_b]
-            require(is_near(answer(a, b), true, within=0.03), hint)
+            got = answer(a, b)
+            require(is_near(got, true, within=0.03), f"You return {got}. {hint}")
 
 
 EXERCISES = [hidden_waits, launch_or_kernel, honest_stopwatch, paired_speedup]

@@ -34,7 +34,7 @@ def capturable(answer: Any) -> None:
 def images_a_second(answer: Any) -> None:
     require_function(answer)
     sweep = recorded("stats")[0]
-    for name in ("Eager", "Graphed"):
+    for name in ("Eager", "Tuned"):
         got, sizes = answer(sweep, name), sweep.axes["batch_size"]
         require(isinstance(got, dict) and set(got) == set(sizes), f"Return a dict over {sizes}.")
         for size in sizes:
@@ -47,7 +47,7 @@ def images_a_second(answer: Any) -> None:
 def gradients_agree(answer: Any) -> None:
     require_function(answer)
     for unit in (1.0, 1e-6):
-        large, small = (numbers_like(50, 20) - 50) * unit, numbers_like(20, seed=1) * unit / 1000
+        large, small = (numbers_like(50, 20) - 12) * unit, numbers_like(20, seed=1) * unit / 1000
         rounded = [large.bfloat16().float(), small.bfloat16().float()]
         holed = large.clone()
         holed[3, 3] = math.nan
@@ -56,6 +56,7 @@ def gradients_agree(answer: Any) -> None:
             (rounded, True, "You refuse gradients that were only rounded to bfloat16."),
             ([-large, -small], False, "You accept the opposite direction, at least if it is tiny."),
             ([large * 1024, small * 1024], False, "You accept a loss scale that was never undone."),
+            ([large * 0.75, small * 0.75], False, "You accept gradients a quarter too small."),
             ([large, small * 0], False, "You accept a small layer that has stopped learning."),
             ([holed, small], False, "You accept a NaN. How does it compare with anything?"),
         ]
