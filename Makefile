@@ -26,7 +26,7 @@ test-install: env
 	"$(BIN)/python" -m pytest -m install $(INSTALL_FLAGS) tests/test_install.py
 
 test: env
-	"$(BIN)/python" -m pytest --nbval
+	"$(BIN)/python" -m pytest --nbval -n auto --dist loadfile
 
 record: env
 	"$(BIN)/python" -m d2l_parallel.course.recorder $(NOTEBOOKS)

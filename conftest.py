@@ -7,6 +7,12 @@ import d2l_parallel as dp
 matplotlib.use("agg")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Two files at a time, but one where they would have to share a GPU's memory."""
+    return 0 if dp.num_gpus() else 2
+
+
 def pytest_collection_modifyitems(items):
     if not dp.num_gpus():
         for item in items:

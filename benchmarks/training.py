@@ -53,6 +53,18 @@ def captured(step: Callable) -> Callable:
 
 
 def variants(batch: int) -> dict[str, Callable]:
+    compiled = {}
+    if batch == 16:
+        make = partial(step_for, batch, True, torch.bfloat16)
+        # First, and to the end of its set-up, which frees cuBLAS's scratch space under any graph.
+        own_graphs = make(partial(torch.compile, mode="reduce-overhead"))
+        for _ in range(4):
+            own_graphs()
+        compiled = {
+            "`torch.compile`": make(torch.compile),
+            "`torch.compile`, reduce-overhead": own_graphs,
+            "graph of `torch.compile`": captured(make(torch.compile)),
+        }
     ways = {
         "eager": step_for(batch, False),
         "graph": captured(step_for(batch, False)),
@@ -61,13 +73,7 @@ def variants(batch: int) -> dict[str, Callable]:
         "graph, channels-last, bfloat16": captured(step_for(batch, True, torch.bfloat16)),
         "graph, channels-last, float16": captured(step_for(batch, True, torch.float16)),
     }
-    if batch == 16:
-        compiled = partial(step_for, batch, True, torch.bfloat16)
-        own_graphs = partial(torch.compile, mode="reduce-overhead")
-        ways["`torch.compile`"] = compiled(torch.compile)
-        ways["`torch.compile`, reduce-overhead"] = compiled(own_graphs)
-        ways["graph of `torch.compile`"] = captured(compiled(torch.compile))
-    return ways
+    return ways | compiled
 
 
 def report(cases: dict[int, dict[str, Callable]]) -> None:

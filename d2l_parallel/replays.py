@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -38,19 +38,25 @@ class Weights:
         self.modules = modules
         groups = (group for m in modules for group in (m._parameters, m._buffers, m._modules))
         self.members: list[Any] = [group.values() for group in groups if group]
-        self.tensors = tensors_in(list(chain(*self.members)))
-        self.frozen = self.state()
-
-    def state(self) -> list[Any]:
-        # This runs before every replay, so its loops are left to `map`.
-        return [
-            *map(attrgetter("training"), self.modules),
-            *map(id, chain(*self.members)),
-            *map(torch.Tensor.data_ptr, self.tensors),
-        ]
+        self.held = list(chain(*self.members))
+        self.modes = [module.training for module in modules]
+        self.tensors = tensors_in(self.held)
+        self.addresses: list[Any] = [tensor.data_ptr() for tensor in self.tensors]
+        self.every = list(range(len(self.tensors)))
 
     def changed(self) -> bool:
-        return self.state() != self.frozen
+        # This runs before every replay, and serving threads take turns at it: no Python loops.
+        now = list(chain.from_iterable(self.members))
+        return not (
+            len(now) == len(self.held)
+            and all(map(is_, now, self.held))
+            and list(map(attrgetter("training"), self.modules)) == self.modes
+            and torch._C._tensors_data_ptrs_at_indices_equal(
+                self.tensors,  # type: ignore[arg-type]
+                self.addresses,
+                self.every,
+            )
+        )
 
 
 @contextlib.contextmanager

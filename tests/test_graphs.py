@@ -38,7 +38,13 @@ def test_follows_a_models_weights_and_mode(device, wrap):
     def replace():
         model[0].weight = nn.Parameter(torch.rand(4, 4, device=device))
 
-    for change in (model.eval, lambda: model[0].weight.mul_(2), replace, model.train, model.eval):
+    def move():
+        model[0].weight.data = torch.rand(4, 4, device=device)
+
+    def double():
+        model[0].weight.mul_(2)
+
+    for change in (model.eval, double, replace, move, model.train, model.eval):
         change()
         assert_close(fast(x), model(x))
 

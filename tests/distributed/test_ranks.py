@@ -5,7 +5,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 
@@ -16,6 +15,7 @@ from torch.distributed.tensor import Shard
 
 import d2l_parallel as dp
 from d2l_parallel.distributed import rank as rank_module
+from d2l_parallel.distributed import ranks as ranks_module
 
 SCRIPT = """
 import torch, torch.distributed as dist, d2l_parallel as dp
@@ -29,13 +29,13 @@ if GUARD:
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_left_behind():
-    def folders():
-        return {name for name in os.listdir(tempfile.gettempdir()) if name.startswith("ranks-")}
-
-    before = folders()
+def nothing_is_left_behind(monkeypatch):
+    folders, launch = [], ranks_module.launch
+    monkeypatch.setattr(
+        ranks_module, "launch", lambda job: folders.append(job.folder) or launch(job)
+    )
     yield
-    assert not multiprocessing.active_children() and folders() <= before
+    assert not multiprocessing.active_children() and not any(f.exists() for f in folders)
 
 
 def test_real_processes_print_in_order_and_have_their_own_seeds(capsys, device):

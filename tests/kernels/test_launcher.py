@@ -195,7 +195,7 @@ def test_launches_from_fresh_threads(device):
 
 def test_missing_compiler_gives_the_install_command(monkeypatch):
     monkeypatch.setattr(compiler, "has_compiler", lambda: False)
-    with pytest.raises(ModuleNotFoundError, match=r'pip install --upgrade "numba-cuda\[cu1\d\]'):
+    with pytest.raises(ModuleNotFoundError, match=r'pip install "numba-cuda\[cu1\d\]'):
         compiler.numba_cuda.__wrapped__()
 
 
