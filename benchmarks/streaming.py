@@ -96,11 +96,16 @@ def serving() -> None:
     image = torch.rand(1, 3, 224, 224, device=dp.gpu())
     lanes: dict[str, list] = {"a": [nullcontext()] * 4, "b": [dp.ThreadContext() for _ in range(4)]}
 
-    def serve(fn: Callable, requests: int, context: Any) -> torch.Tensor:
+    waits: dict[str, Callable] = {
+        "no wait": lambda answer: None,
+        "an event": lambda answer: torch.cuda.current_stream().record_event().synchronize(),
+        "`.cpu()`": torch.Tensor.cpu,
+    }
+
+    def serve(fn: Callable, requests: int, wait: Callable, context: Any) -> torch.Tensor:
         with context:
             for _ in range(requests):
-                answer = fn(image)
-                torch.cuda.current_stream().record_event().synchronize()
+                wait(answer := fn(image))
         return answer
 
     results = {}
@@ -109,10 +114,12 @@ def serving() -> None:
         def everyone(work: Callable, contexts: list) -> list:
             return list(pool.map(work, contexts))
 
-        cases: list[tuple] = [("eager", model, 4), ("graphs", dp.graphed(model), 40)]
-        for name, fn, requests in cases:
-            jobs = {k: partial(everyone, partial(serve, fn, requests), v) for k, v in lanes.items()}
-            label = f"{4 * requests} requests, {name}: one stream, a stream each"
+        fast = dp.graphed(model)
+        cases: list[tuple] = [("eager", model, 4, "an event")]
+        for name, fn, requests, wait in cases + [("graphs", fast, 40, wait) for wait in waits]:
+            work = partial(serve, fn, requests, waits[wait])
+            jobs = {lane: partial(everyone, work, contexts) for lane, contexts in lanes.items()}
+            label = f"{4 * requests} requests, {name}, {wait}: one stream, a stream each"
             results[label] = dp.compare(jobs, repeats=9)
     print_comparisons(results)
 

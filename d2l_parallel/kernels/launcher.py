@@ -58,6 +58,10 @@ class Kernel(Launcher):
         self._prepared: dict[tuple, Prepared] = {}
         self.inspect = Launcher(f"{fn.__name__}.inspect", self._inspect)
 
+    def __reduce__(self) -> tuple:
+        """Travel to another process without the compiled code, which belongs to this one."""
+        return Kernel, (self._fn, self._options)
+
     def __repr__(self) -> str:
         return f"<kernel {self._name}({', '.join(self._parameters)})>"
 

@@ -193,6 +193,19 @@ def test_launches_from_fresh_threads(device):
     assert [x.sum().item() for x in xs] == [0, 64, 128, 192]
 
 
+def test_kernel_that_has_run_can_be_sent_to_ranks(device):
+    @dp.kernel
+    def put(out, value):
+        out[0] = value
+
+    def fn(rank):
+        put[1, 1](out := torch.zeros(1), rank)
+        return out.item()
+
+    put[1, 1](torch.zeros(1, device=device), 1)
+    assert dp.run_ranks(fn) == [0, 1]
+
+
 def test_missing_compiler_gives_the_install_command(monkeypatch):
     monkeypatch.setattr(compiler, "has_compiler", lambda: False)
     with pytest.raises(ModuleNotFoundError, match=r'pip install "numba-cuda\[cu1\d\]'):
