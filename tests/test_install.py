@@ -22,7 +22,10 @@ def wheel(folder):
         [sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", folder, ROOT], check=True
     )
     [built] = folder.glob("*.whl")
-    files = subprocess.check_output(["git", "ls-files", "notebooks"], cwd=ROOT, text=True).split()
+    patterns = ["*.ipynb", "nbval.cfg", "conftest.py", "recordings/*.json", "solutions/*.ipynb"]
+    files = [
+        p.relative_to(ROOT).as_posix() for glob in patterns for p in ROOT.glob(f"notebooks/{glob}")
+    ]
     with zipfile.ZipFile(built) as archive:
         assert {f"d2l_parallel/course/{file}" for file in files} <= set(archive.namelist())
     return built.as_uri()
