@@ -32,7 +32,7 @@ def wheel(folder):
 
 
 def git(_):
-    return f"git+{ROOT.as_uri()}"
+    return ROOT.as_uri().replace("file://", "git+file://localhost")  # an older pip needs a host
 
 
 @pytest.mark.parametrize("source", [wheel, git])
