@@ -37,14 +37,19 @@ def graphed(fn: Callable) -> Callable:
 
     @functools.wraps(fn, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        leaves, layout = pytree.tree_flatten((args, kwargs))
+        # Serving threads take turns at all this Python, so plain tensors get a short cut.
+        if not kwargs and all(isinstance(arg, torch.Tensor) for arg in args):
+            leaves, layout = list(args), None
+        else:
+            leaves, layout = pytree.tree_flatten((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         if not any(t.is_cuda for t in tensors) or torch.cuda.is_current_stream_capturing():
             return fn(*args, **kwargs)
         check_inputs(name, tensors)
         # A graph has one set of buffers. Calls on one stream take turns; other streams may not.
-        stream = torch.cuda.current_stream(tensors[0].device)
-        key = (stream, Modes.current(), layout, signature(name, leaves))
+        device = tensors[0].get_device()
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        key = (device, stream, Modes.current(), layout, signature(name, leaves))
         with lookup:
             replay = replays.get(key)
             if replay:
@@ -53,7 +58,7 @@ def graphed(fn: Callable) -> Callable:
             with capture_lock:
                 replay = replays.get(key)  # another thread may have captured it meanwhile
                 if replay is None or replay.weights.changed():
-                    replay = Replay(name, fn, (args, kwargs), stream)
+                    replay = Replay(name, fn, (args, kwargs), torch.cuda.current_stream(device))
                 with lookup:
                     replays[key] = replay
                     if len(replays) > MOST_GRAPHS:

@@ -3,14 +3,12 @@
 import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 
 
-@dataclass(frozen=True)
-class Modes:
+class Modes(NamedTuple):
     """What torch keeps for each thread, and a new thread does not inherit."""
 
     grad: bool

@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
 
@@ -37,8 +37,8 @@ class Weights:
     def __init__(self, modules: list[nn.Module]) -> None:
         self.modules = modules
         groups = (group for m in modules for group in (m._parameters, m._buffers, m._modules))
-        self.members: list[Any] = [group.values() for group in groups if group]
-        self.held = list(chain(*self.members))
+        self.groups = [group for group in groups if group]
+        self.held = gc.get_referents(*self.groups)  # what is in those dicts, in one quick call
         self.modes = [module.training for module in modules]
         self.tensors = tensors_in(self.held)
         self.addresses: list[Any] = [tensor.data_ptr() for tensor in self.tensors]
@@ -46,7 +46,7 @@ class Weights:
 
     def changed(self) -> bool:
         # This runs before every replay, and serving threads take turns at it: no Python loops.
-        now = list(chain.from_iterable(self.members))
+        now = gc.get_referents(*self.groups)
         return not (
             len(now) == len(self.held)
             and all(map(is_, now, self.held))
@@ -134,6 +134,7 @@ class Replay:
             weakref.finalize(self, return_stream, private)
         self.written = [i for i, t in enumerate(self.inputs) if t._version != versions[i]]
         leaves, self.layout = pytree.tree_flatten(result)
+        self.bare = isinstance(result, torch.Tensor)
         self.outputs = [self.checked_output(leaf) for leaf in leaves]
         # The graph holds addresses, not tensors: keep what it reads from being freed.
         outside = tensors_in(reached_by(fn)) + self.weights.tensors
@@ -168,4 +169,4 @@ class Replay:
                 for i in self.written:
                     given[i].copy_(self.inputs[i])
             results = [v.clone() if isinstance(v, torch.Tensor) else v for v in self.outputs]
-        return pytree.tree_unflatten(results, self.layout)
+        return results[0] if self.bare else pytree.tree_unflatten(results, self.layout)
