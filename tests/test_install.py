@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from cells import code_cells
 
 ROOT = Path(__file__).parents[1]
 CHAPTER = "01_automatic_parallelism.ipynb"
@@ -54,8 +55,7 @@ def test_one_line_leaves_torch_in_place_and_a_chapter_runs_alone(source, tmp_pat
 
     shutil.copy(ROOT / "notebooks" / CHAPTER, folder)
     run("jupyter", "execute", "--inplace", CHAPTER)  # fails at the first error
-    cells = json.loads((folder / CHAPTER).read_text(encoding="utf-8"))["cells"]
-    code = [cell for cell in cells if cell["cell_type"] == "code"]
+    code = code_cells(folder / CHAPTER)
     assert all("shell.execute_reply" in cell["metadata"]["execution"] for cell in code)
     assert "Your edit was not run" not in json.dumps(code)
 

@@ -1,9 +1,9 @@
 """What each chapter claims, checked on what its experiments returned on a GPU."""
 
-import json
 import re
 
 import pytest
+from cells import code_cells, code_of
 
 from d2l_parallel.course.recordings import course_folder, decode, read_runs
 
@@ -21,7 +21,7 @@ def result(name, run=0):
 @pytest.mark.parametrize("path", CHAPTERS, ids=lambda path: path.stem)
 def test_chapter_is_light_and_stored_from_a_whole_gpu_run(path):
     text = path.read_text(encoding="utf-8")
-    cells = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
+    cells = code_cells(path)
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
     assert path.stat().st_size < 1_000_000
     assert "Measured here on" in text
@@ -29,8 +29,7 @@ def test_chapter_is_light_and_stored_from_a_whole_gpu_run(path):
 
 
 def test_every_recording_belongs_to_exactly_one_experiment():
-    cells = [c for p in CHAPTERS for c in json.loads(p.read_text(encoding="utf-8"))["cells"]]
-    source = "\n".join("".join(cell["source"]) for cell in cells)
+    source = "\n".join(source for path in CHAPTERS for source in code_of(path))
     names = re.findall(r"^@dp.experiment\n(?:@.*\n)*def (\w+)", source, re.MULTILINE)
     assert sorted(names) == sorted(p.stem for p in course_folder().glob("recordings/*"))
 

@@ -8,15 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+from cells import code_cells, code_of
+
 import d2l_parallel as dp
 from d2l_parallel.course.recordings import course_folder
 
 CHAPTER = "02_numba_on_torch_tensors.ipynb"
-
-
-def code_cells(path):
-    cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
-    return [cell for cell in cells if cell["cell_type"] == "code"]
 
 
 def edit(path, old, new):
@@ -37,7 +34,7 @@ def test_wrong_kernel_changed_message_and_stale_recording_each_fail_their_own_ce
     command = [sys.executable, "-m", "pytest", "--nbval", "-q", chapter]
     run = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, encoding="utf-8")
 
-    sources = ["".join(cell["source"]) for cell in code_cells(chapter)]
+    sources = code_of(chapter)
     changed = ["tensor += 200", "add[(1, 1), (4, 3)](weights", "dp.kernels.mat_add(a, b)"]
     want = [n for n, source in enumerate(sources) if any(part in source for part in changed)]
     failed = re.findall(r"^FAILED .*Cell (\d+)", run.stdout, re.MULTILINE)
@@ -52,7 +49,7 @@ def test_three_cells_in_four_have_output_that_outlasts_the_patterns():
 
     def is_compared(cell):
         texts = [out.get("text") or out["data"]["text/plain"] for out in cell["outputs"]]
-        text = "".join(map("".join, texts))
+        text = "".join(texts)
         for pattern in patterns:
             text = re.sub(pattern, "", text)
         return not texts or text.strip()  # a silent cell must stay silent

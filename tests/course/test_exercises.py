@@ -1,12 +1,11 @@
 """For every exercise: the starter is not marked, the solution passes, and mistakes get hints."""
 
-import json
-import linecache
 import re
 
 import numba
 import pytest
 import torch
+from cells import code_of, run_as_cell
 
 import d2l_parallel as dp
 from d2l_parallel.course.exercises import overlap, timing, training, tuning
@@ -18,8 +17,7 @@ def exercises_in(folder):
     """Return each exercise's notebook name, and its cell with that notebook's imports."""
     found = {}
     for path in sorted(folder.glob("0*.ipynb")):
-        cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
-        imports, *code = ("".join(c["source"]) for c in cells if c["cell_type"] == "code")
+        imports, *code = code_of(path)
         imports = "\n".join(re.findall(r"^(?:from|import) .*", imports, re.MULTILINE))
         for source in code:
             for name in re.findall(r'dp\.check\("(\w+)"', source):
@@ -32,10 +30,7 @@ STARTERS, SOLUTIONS = exercises_in(course_folder()), exercises_in(course_folder(
 
 def mark(source):
     source = re.sub(r"(?m)^dp\.check", "mark = dp.check", source)
-    name, scope = f"<cell {hash(source)}>", {"__name__": "__main__", "numba": numba}
-    linecache.cache[name] = (len(source), None, source.splitlines(True), name)
-    exec(compile(source, name, "exec"), scope)
-    return scope["mark"]
+    return run_as_cell(source, {"numba": numba})["mark"]
 
 
 MEDIAN = "ratios[len(ratios) // 2]"

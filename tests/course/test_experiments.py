@@ -1,10 +1,8 @@
 """The machinery of recordings, on a pretend GPU and in a scratch folder."""
 
-import itertools
-import linecache
-
 import pytest
 import torch
+from cells import run_as_cell
 
 import d2l_parallel as dp
 from d2l_parallel.course import experiments
@@ -34,16 +32,10 @@ def trial(n=1):
     values = [shift(helper(n)) for _ in range(Box().grown())]
     return {"values": values, (1, 2): TABLE.bfloat16(), "times": dp.Measurement([0.5])}
 """
-counter = itertools.count()
 
 
 def run_cell(source):
-    """Run source as IPython does: its lines are cached, and its classes have no file."""
-    name = f"<cell {next(counter)}>"
-    linecache.cache[name] = (len(source), None, source.splitlines(True), name)
-    namespace = {"__name__": "__main__", "dp": dp, "torch": torch}
-    exec(compile(source, name, "exec"), namespace)
-    return namespace["trial"]
+    return run_as_cell(source, {"dp": dp, "torch": torch})["trial"]
 
 
 @pytest.fixture

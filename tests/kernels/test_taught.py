@@ -1,20 +1,12 @@
 """Every kernel that a chapter defines must compile, and not only pass the interpreter."""
 
-import json
-import linecache
-
 import pytest
+from cells import code_of, run_as_cell
 
 from d2l_parallel.course import experiments
 from d2l_parallel.course.marking import is_unfinished
 from d2l_parallel.course.recordings import course_folder
 from d2l_parallel.kernels.launcher import Kernel
-
-
-def code_of(path):
-    cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
-    return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
-
 
 CHAPTERS = [p for p in sorted(course_folder().glob("0*.ipynb")) if "numba" in "".join(code_of(p))]
 
@@ -22,11 +14,9 @@ CHAPTERS = [p for p in sorted(course_folder().glob("0*.ipynb")) if "numba" in ""
 @pytest.mark.parametrize("path", CHAPTERS, ids=lambda path: path.stem)
 def test_taught_kernels_compile(path, to_ptx, launched, monkeypatch):
     monkeypatch.setattr(experiments, "num_gpus", lambda: 0)
-    scope = {"__name__": "__main__"}
-    for n, source in enumerate(code_of(path)):
-        name = f"<{path.stem} cell {n}>"
-        linecache.cache[name] = (len(source), None, source.splitlines(True), name)
-        exec(compile(source, name, "exec"), scope)
+    scope = {}
+    for source in code_of(path):
+        run_as_cell(source, scope)
     for kernel, signature in launched:
         if kernel.__module__ == "__main__":  # the package's own have their own test
             to_ptx(kernel, signature)
