@@ -91,5 +91,5 @@ def check(exercise: str | Callable[[Any], Any], answer: Any) -> Mark:
     hint = hint_for(marker, answer)
     if hint is None:
         return Mark(True, f"{name}: right.")
-    lines = [textwrap.fill(line, 100) for line in hint.splitlines()]
-    return Mark(False, "\n  ".join([f"{name}: not right yet.", *"\n".join(lines).splitlines()]))
+    wrapped = "\n".join(textwrap.fill(line, 100) for line in hint.splitlines())
+    return Mark(False, f"{name}: not right yet.\n{textwrap.indent(wrapped, '  ')}")

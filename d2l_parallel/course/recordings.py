@@ -46,10 +46,11 @@ def read_runs(path: Path) -> list[Run]:
 def recorded(name: str) -> list[Any]:
     """Return the result of each recorded run of an experiment, from here or from the course."""
     file = Path("recordings", f"{name}.json")
-    runs = read_runs(file) or read_runs(course_folder() / file)
-    if not runs:
-        raise FileNotFoundError(f"There is no {file}. Install d2l-parallel again.")
-    return [decode(run.result, "recorded") for run in runs]
+    for path in (file, course_folder() / file):
+        if path.exists():
+            with read_document(path) as document:
+                return [decode(Run(**run).result, "recorded") for run in document["runs"]]
+    raise FileNotFoundError(f"There is no {file}. Install d2l-parallel again.")
 
 
 def add_run(path: Path, new: Run) -> None:

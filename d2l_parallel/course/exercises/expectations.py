@@ -2,12 +2,12 @@
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from ...kernels.inspection import Inspection
+from ...kernels.inspection import Inspection, Request
 from ...kernels.launcher import kernel
 
 
@@ -69,19 +69,19 @@ def numbers_like(*shape: int, seed: int = 0) -> torch.Tensor:
     return torch.randint(1, 100, shape, generator=generator, device="cpu").float() / 4
 
 
-def unwritten(*shape: int) -> torch.Tensor:
-    return torch.full(shape, math.nan, dtype=torch.float32, device="cpu")
+def filled(value: float, *shape: int) -> torch.Tensor:
+    return torch.full(shape, value, dtype=torch.float32, device="cpu")
 
 
 def require_values(out: torch.Tensor, want: torch.Tensor, hint: str) -> None:
     wrong = (~torch.isclose(out, want, rtol=1e-5, atol=1e-6)).nonzero().tolist()
-    for index in map(tuple, wrong):
-        where = f"In a result of shape {tuple(out.shape)}, element {list(index)}"
-        require(
-            not out[index].isnan(),
-            f"{where} still holds its starting NaN. Does a thread assign it?",
-        )
-        raise AssertionError(f"{where} is {out[index]:g}, but should be {want[index]:g}. {hint}")
+    if not wrong:
+        return
+    index = tuple(wrong[0])
+    where = f"In a result of shape {tuple(out.shape)}, element {list(index)}"
+    if out[index].isnan():
+        raise AssertionError(f"{where} still holds its starting NaN. Does a thread assign it?")
+    raise AssertionError(f"{where} is {out[index]:g}, but should be {want[index]:g}. {hint}")
 
 
 def require_shared_work(inspection: Inspection) -> None:
@@ -89,7 +89,5 @@ def require_shared_work(inspection: Inspection) -> None:
     require(busiest >= 16, "The values are right, but a few threads do all the work. Share it out.")
 
 
-def total_of(inspection: Inspection, count: Callable, action: str | None = None) -> int:
-    """Add up `count(request)` over a launch's global loads, stores, or both."""
-    wanted = (r for r in inspection.requests if r.space == "global" and action in (None, r.action))
-    return sum(map(count, wanted))
+def global_requests(inspection: Inspection) -> list[Request]:
+    return [request for request in inspection.requests if request.space == "global"]

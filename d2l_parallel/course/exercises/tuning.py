@@ -1,9 +1,12 @@
 """Chapter 3."""
 
+import math
 from typing import Any
 
 from ...kernels.inspection import Inspection
 from .expectations import (
+    filled,
+    global_requests,
     is_near,
     launch_checked,
     numbers_like,
@@ -11,8 +14,6 @@ from .expectations import (
     require_function,
     require_predictions,
     require_values,
-    total_of,
-    unwritten,
 )
 
 SECTORS = {
@@ -26,7 +27,7 @@ SECTORS = {
 
 def require_sectors(inspection: Inspection, budget: int, hint: str) -> None:
     """The total and not the mean, which one lane working alone would bring down to 1."""
-    sectors = total_of(inspection, lambda request: request.cost)
+    sectors = sum(request.cost for request in global_requests(inspection))
     require(
         sectors <= budget,
         f"The values are right, but your requests touch {sectors} sectors in all, and the budget "
@@ -51,7 +52,7 @@ def ridge(answer: Any) -> None:
 
 def row_sums(answer: Any) -> None:
     for rows, cols in [(4, 64), (1, 1), (7, 45), (9, 128)]:
-        a, out = numbers_like(rows, cols), unwritten(rows).zero_()
+        a, out = numbers_like(rows, cols), filled(0, rows)
         inspection = launch_checked(answer, (rows, 32), a, out)
         require_values(out, a.sum(1), "Does every lane's share reach the total, exactly once?")
     require_sectors(inspection, rows * (cols // 8 + 1), "Do a warp's lanes read side by side?")
@@ -59,8 +60,10 @@ def row_sums(answer: Any) -> None:
 
 def rotate(answer: Any) -> None:
     for rows, cols in [(3, 2), (1, 1), (35, 33), (32, 64)]:
-        a, out = numbers_like(rows, cols), unwritten(cols, rows)
-        inspection = launch_checked(answer, ((-(-cols // 32), -(-rows // 32)), (32, 8)), a, out)
+        a, out = numbers_like(rows, cols), filled(math.nan, cols, rows)
+        inspection = launch_checked(
+            answer, ((math.ceil(cols / 32), math.ceil(rows / 32)), (32, 8)), a, out
+        )
         require_values(out, a.rot90(), "The last column of `a` becomes the first row of `out`.")
     require_sectors(
         inspection, a.numel() // 4, "Both the loads and the stores must run along rows."
@@ -74,7 +77,7 @@ def rotate(answer: Any) -> None:
 
 def dot(answer: Any) -> None:
     for size, blocks in [(64, 1), (1, 2), (333, 3), (1024, 2)]:
-        a, b, sums = numbers_like(size), numbers_like(size, seed=1) % 8, unwritten(blocks).zero_()
+        a, b, sums = numbers_like(size), numbers_like(size, seed=1) % 8, filled(0, blocks)
         inspection = launch_checked(answer, (blocks, 64), a, b, sums)
         require(
             sums.sum() == (a * b).sum(),
