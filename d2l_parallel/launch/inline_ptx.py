@@ -155,11 +155,13 @@ class Operand:
     def descriptor(self, row: "Operand", col: "Operand | None" = None) -> Any:
         """Return the matrix descriptor by which `wgmma` finds a tile in a swizzled matrix."""
         builder = self.builder
-        address = self.row_address(row)
+        # It counts in 16 bytes. The offsets come last, so that the rest is computed only once.
+        start = builder.lshr(builder.and_(self.shared_offset([]), WORD(0x3FFFF)), WORD(4))
+        low = builder.or_(start, WORD(DESCRIPTOR & 0xFFFFFFFF))
+        low = builder.add(low, builder.mul(row.cast(types.int32), WORD(SWIZZLE_BYTES // 16)))
         if col:
-            address = builder.add(address, builder.mul(col.cast(types.int32), WORD(2)))
-        start = builder.lshr(builder.and_(address, WORD(0x3FFFF)), WORD(4))
-        return builder.or_(builder.zext(start, LONG), LONG(DESCRIPTOR))
+            low = builder.add(low, builder.lshr(col.cast(types.int32), WORD(3)))
+        return builder.or_(builder.zext(low, LONG), LONG(DESCRIPTOR >> 32 << 32))
 
     def tensor_map(self) -> Any:
         """Return the address of an argument's tensor map. `tensor_maps` puts it there."""
