@@ -21,5 +21,7 @@ if __name__ == "__main__":
                 comparisons[label] = dp.compare(variants, budget=0.5)
         variants = chapter.rms_norm_variants()
         del variants["eager"]
-        comparisons["RMSNorm, both passes: torch.compile, ours"] = dp.compare(variants, budget=0.5)
+        for clock in ("wall", "device"):
+            label = f"RMSNorm, both passes, {clock} time: `torch.compile`, ours"
+            comparisons[label] = dp.compare(variants, clock=clock, budget=0.3)
         print_comparisons(comparisons)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .accesses import VERBS, Access, load, select, start_copy, store
-from .arithmetic import BOOL, FLOAT32, FLOAT64, HALVES, NAMES, cast
+from .arithmetic import BOOL, FLOAT32, FLOAT64, HALVES, NAMES, UINT32, cast, reinterpret
 from .arrays import View, at_lane, contiguous_strides, subscripted
 from .groups import Wait, spread, uniform
 from .limits import ALL_LANES, WARP
@@ -124,8 +124,14 @@ def multiplied(held: np.ndarray) -> np.ndarray:
 
 
 def start_mma(batch: "Batch", c: View, a: View, b: View) -> Wait:
-    places = [fragment(c, [FLOAT32], 4), fragment(a, HALVES, 8), fragment(b, [a.array.dtype], 4)]
-    held = [load(batch, place, size) for place, size in zip(places, (4, 8, 4), strict=True)]
+    require(b, "local", HALVES)
+    half = b.array.dtype
+    in_words = type(a) is View and a.array.dtype == UINT32
+    operands = [(c, FLOAT32, 4), (a, UINT32, 4) if in_words else (a, half, 8), (b, half, 4)]
+    held = [load(batch, fragment(view, [kind], size), size) for view, kind, size in operands]
+    if in_words:
+        halves = np.ascontiguousarray(held[1]).view(np.uint16)
+        held[1] = reinterpret(halves, half)
     batch.launch.synchronized(batch.instruction, "mma", batch.ids)
     return whole_warp(batch, "mma", np.hstack([cast(FLOAT64, x) for x in held]), multiplied)
 

@@ -243,12 +243,15 @@ def wgmma(
 def wgmma_transposed(
     batch: "Batch", acc: View, a: View, smem: View, b_row: Any, accumulate: Any
 ) -> None:
-    b_row, add = shared_by_warpgroup(b_row, cast(BOOL, accumulate))
-    tile = Tile(batch, smem, b_row, DEPTH, "load")
+    halves = b_row if isinstance(b_row, tuple) else (b_row,)
+    *rows, add = shared_by_warpgroup(*halves, cast(BOOL, accumulate))
+    if isinstance(b_row, tuple) and (len(rows) != 2 or rows[0] >= rows[1]):
+        raise ValueError(f"`b_row` must be a row, or two rows in rising order, but got {rows}.")
+    tiles = [Tile(batch, smem, row, DEPTH, "load") for row in rows]
     left = Registers(batch, a, [smem.array.dtype], 8)
-    registers = Registers(batch, acc, [FLOAT32], ROW // 2)
+    registers = Registers(batch, acc, [FLOAT32], len(tiles) * ROW // 2)
     time = batch.launch.synchronized(batch.instruction, "wgmma", batch.ids)
-    right = cast(FLOAT64, tile.read("wgmma", time))
+    right = np.hstack([cast(FLOAT64, tile.read("wgmma", time)) for tile in tiles])
     registers.accumulate(left.hand_over(time, writes=False, reads=True) @ right, bool(add), time)
 
 

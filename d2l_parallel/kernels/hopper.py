@@ -169,19 +169,23 @@ def wgmma_transposed(
     The whole warpgroup must call it. This is attention's `P @ V`.
 
     Args:
-        acc: A local array of 32 float32 elements.
+        acc: A local array of 32 float32 elements, or 64 for the wider B.
         a: The lane's 8 elements of its warp's 16 rows of A, as for `tensor_cores.mma`.
         smem: The matrix that holds B.
-        b_row: The first of B's 16 rows.
+        b_row: The first of B's 16 rows. For a 16 × 128 B, give a pair: the first rows of its left
+            and right halves. The right half must be further down.
         accumulate: If false, the product replaces what `acc` held.
     """
     a.require_type_of(smem)
     half = smem.half()
-    text = "{ .reg .pred add; setp.ne.b32 add, $37, 0; "
-    text += f"wgmma.mma_async.sync.aligned.m64n64k16.f32.{half}.{half} "
-    text += f"{operands(0, 32)}, {operands(32, 4)}, $36, add, 1, 1, 1; }}"
-    inputs = *map(builder.load, a.words(WORD, 4)), smem.descriptor(b_row), accumulate.flag()
-    acc.update(32, text, "r r r r l r", *inputs)
+    wide = isinstance(b_row.kind, types.BaseTuple)
+    size = 64 if wide else 32
+    text = f"{{ .reg .pred add; setp.ne.b32 add, ${size + 5}, 0; "
+    text += f"wgmma.mma_async.sync.aligned.m64n{2 * size}k16.f32.{half}.{half} "
+    text += f"{operands(0, size)}, {operands(size, 4)}, ${size + 4}, add, 1, 1, 1; }}"
+    tile = smem.wide_descriptor(b_row) if wide else smem.descriptor(b_row)
+    inputs = *map(builder.load, a.words(WORD, 4)), tile, accumulate.flag()
+    acc.update(size, text, "r r r r l r", *inputs)
 
 
 @device_function()

@@ -30,11 +30,11 @@ def mma(builder: Any, c: Any, a: Any, b: Any) -> None:
 
     Args:
         c: The lane's 4 elements of the 16 × 8 accumulator, in float32.
-        a: Its 8 elements of A.
+        a: Its 8 elements of A, or their bits as 4 uint32 words, with the first of a pair low.
         b: Its 4 elements of B.
     """
-    half = a.half()
-    if b.half() != half or c.kind.dtype != types.float32:
+    half = b.half()
+    if a.kind.dtype not in (b.kind.dtype, types.uint32) or c.kind.dtype != types.float32:
         raise TypeError("mma takes a float32 `c`, with `a` and `b` of one 16-bit type.")
     kinds = f"row.col.f32.{half}.{half}.f32"
     a_words, b_words = a.words(WORD, 4), b.words(WORD, 2)

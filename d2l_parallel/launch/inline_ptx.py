@@ -21,8 +21,8 @@ HALVES = {"float16": "f16", "__nv_bfloat16": "bf16"}  # numba's names, and PTX's
 SHARED = 3  # LLVM's number for that address space
 SWIZZLE_BYTES = 128  # in a row of a tile that TMA and `wgmma` use
 # The fixed part of a matrix descriptor: its swizzle, and the bytes / 16 from 8 rows to the next 8.
-# The lowest field is a stride that this swizzle does not use, and must be 1.
-DESCRIPTOR = 1 << 62 | 8 * SWIZZLE_BYTES // 16 << 32 | 1 << 16
+DESCRIPTOR = 1 << 62 | 8 * SWIZZLE_BYTES // 16 << 32
+ROW_PIECES = WORD(SWIZZLE_BYTES // 16)
 
 
 def ptx(builder: Any, text: str, letters: str, *inputs: Any, memory: bool = True) -> Any:
@@ -155,13 +155,25 @@ class Operand:
     def descriptor(self, row: "Operand", col: "Operand | None" = None) -> Any:
         """Return the matrix descriptor by which `wgmma` finds a tile in a swizzled matrix."""
         builder = self.builder
-        # It counts in 16 bytes. The offsets come last, so that the rest is computed only once.
-        start = builder.lshr(builder.and_(self.shared_offset([]), WORD(0x3FFFF)), WORD(4))
-        low = builder.or_(start, WORD(DESCRIPTOR & 0xFFFFFFFF))
-        low = builder.add(low, builder.mul(row.cast(types.int32), WORD(SWIZZLE_BYTES // 16)))
+        offset = builder.mul(row.cast(types.int32), ROW_PIECES)
         if col:
-            low = builder.add(low, builder.lshr(col.cast(types.int32), WORD(3)))
-        return builder.or_(builder.zext(low, LONG), LONG(DESCRIPTOR >> 32 << 32))
+            offset = builder.add(offset, builder.lshr(col.cast(types.int32), WORD(3)))
+        return self.described(offset, leading=WORD(1))  # so narrow a tile ignores it
+
+    def wide_descriptor(self, rows: "Operand") -> Any:
+        """Return the descriptor of a tile of 128 columns, whose halves start at these two rows."""
+        builder = self.builder
+        pair = cgutils.unpack_tuple(builder, rows.cast(types.UniTuple(types.int32, 2)))
+        left, right = (builder.mul(row, ROW_PIECES) for row in pair)
+        return self.described(left, leading=builder.sub(right, left))
+
+    def described(self, offset: Any, leading: Any) -> Any:
+        """Pack a tile's offset in this matrix and its leading stride. Both count in 16 bytes."""
+        builder = self.builder
+        start = builder.lshr(builder.and_(self.shared_offset([]), WORD(0x3FFFF)), WORD(4))
+        # The offset comes last, so that a loop computes the rest only once.
+        low = builder.add(builder.or_(start, builder.shl(leading, WORD(16))), offset)
+        return builder.or_(builder.zext(low, LONG), LONG(DESCRIPTOR))
 
     def tensor_map(self) -> Any:
         """Return the address of an argument's tensor map. `tensor_maps` puts it there."""

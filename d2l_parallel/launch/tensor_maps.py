@@ -25,6 +25,9 @@ NO_INTERLEAVE = 0
 SWIZZLE_128B = 3
 L2_PROMOTION_128B = 2
 FILL_WITH_ZEROS = 0
+# Each block fetches its maps as it starts, so that the first copy of each tensor need not wait.
+PREFETCH = """{ .reg .pred first; .reg .b32 thread; mov.u32 thread, %tid.x;
+setp.eq.u32 first, thread, 0; @first prefetch.tensormap [$0]; }"""
 
 
 def byte_strides(tensor: Tensor) -> list[int]:
@@ -103,6 +106,8 @@ def pass_by_value(function: Any, positions: list[int]) -> None:
         parameters[position] = Parameter(function, map_type, "tensor_map")
         # LLVM gets the kernel as text, so the cast replaces the old parameter by taking its name.
         builder.bitcast(parameters[position], old.type)._name = old.name
+        address = builder.ptrtoint(parameters[position], ir.IntType(64))
+        builder.asm(ir.FunctionType(ir.VoidType(), [address.type]), PREFETCH, "l", [address], True)
     function.args = tuple(parameters)
     function.type = ir.FunctionType(ir.VoidType(), [p.type for p in parameters]).as_pointer()
     # Without this, each thread would get a copy in local memory, where TMA cannot read it.

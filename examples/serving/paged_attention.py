@@ -126,13 +126,14 @@ def merge_splits(parts: Array, out: Array) -> None:
     part, col = parts[cuda.blockIdx.x, cuda.blockIdx.y], cuda.threadIdx.x
     head_dim = out.shape[2]
     largest = float32(LOWEST)
-    for split in range(len(part)):
-        largest = max(largest, part[split, head_dim])
     total = acc = float32(0)
-    for split in range(len(part)):
-        weight = tc.exp2(part[split, head_dim] - largest)
-        total += weight
-        acc += weight * part[split, col]
+    for split in range(len(part)):  # an online softmax, so that there is only one pass
+        logsumexp = part[split, head_dim]
+        new_largest = max(largest, logsumexp)
+        rescale, weight = tc.exp2(largest - new_largest), tc.exp2(logsumexp - new_largest)
+        total = total * rescale + weight
+        acc = acc * rescale + weight * part[split, col]
+        largest = new_largest
     out[cuda.blockIdx.x, cuda.blockIdx.y, col] = acc / total
 
 

@@ -564,6 +564,9 @@ def test_it_follows_autocast_and_updates_under_it(graphs):
         lambda x, y, state: (x, y),
         lambda x, y, state: (x, x),
         lambda x, y, state: (x[1:], x[:-1]),
+        lambda x, y, state: (x[:2], x[1:3]),
+        lambda x, y, state: (x[2:], x[:2]),
+        lambda x, y, state: (x[::2], x[1:3]),
         lambda x, y, state: (x[::2], y[::2]),
         lambda x, y, state: (state, y),
         lambda x, y, state: (x, state),
@@ -584,6 +587,23 @@ def test_writes_reach_the_arguments_and_whatever_shares_their_memory(graphs, pic
 
     assert_close(play(dp.graphed), play(lambda fn: fn))
     assert graphs.replay
+
+
+def test_rows_of_one_matrix_are_replayed(graphs):
+    fast = dp.graphed(lambda a, b: a.add_(b))
+    rows = torch.ones(2, 3, device=graphs.device)
+    for _ in range(5):
+        fast(*rows)
+    assert rows.tolist() == [[6] * 3, [1] * 3] and graphs.replay == 3
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_writes_its_statistics_only_in_training(graphs, training):
+    norm = nn.BatchNorm1d(2).to(graphs.device).train(training).requires_grad_(False)
+    fast = dp.graphed(lambda x: norm(x.expand(3, 2)))
+    for _ in range(5):  # an argument that the function writes to by another name is not replayed
+        fast(norm.running_mean)
+    assert graphs.replay == (0 if training else 3)
 
 
 def test_results_share_memory_as_the_plain_ones_do(graphs):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from numba import cuda, float32
+from numba import cuda, float32, uint32
 
 import d2l_parallel as dp
 from d2l_parallel.kernels import tensor_cores as tc
@@ -78,6 +78,25 @@ def test_mma_has_the_manuals_layout(device, dtype):
     cs = c[C].to(device)
     one_mma[1, 32](cs, a[A].to(device), b[B].to(device), 32)
     assert torch.equal(cs.cpu(), (c + a.float() @ b.float().T)[C])
+
+
+@both_types
+def test_mma_takes_its_first_operand_as_words(device, dtype):
+    @dp.kernel
+    def on_words(cs, lefts, rights):
+        lane = cuda.threadIdx.x
+        a, b = cuda.local.array(4, uint32), cuda.local.array(4, rights.dtype)
+        c = cuda.local.array(4, float32)
+        for n in range(4):
+            a[n], b[n], c[n] = lefts[lane, n], rights[lane, n], 0
+        tc.mma(c, a, b)
+        for n in range(4):
+            cs[lane, n] = c[n]
+
+    a, b = whole(16, 16, dtype=dtype), whole(8, 16, dtype=dtype)
+    cs = torch.ones(32, 4, device=device)
+    on_words[1, 32](cs, a[A].view(torch.int32).to(device), b[B].to(device))
+    assert torch.equal(cs.cpu(), (a.float() @ b.float().T)[C])
 
 
 @both_types
@@ -219,7 +238,7 @@ def test_a_tile_written_while_a_copy_is_on_its_way(wait):
 
 
 def test_wrong_arguments_are_named():
-    with pytest.raises(TypeError, match="`a`, give a local array of float16 or bfloat16"):
+    with pytest.raises(TypeError, match="`b`, give a local array of float16 or bfloat16"):
         one_mma[1, 32](torch.ones(32, 4), torch.ones(32, 8), torch.ones(32, 4), 32)
     with pytest.raises(ValueError, match="needs 1024 shared bytes"):
         copies[1, 32, 0, 512](whole(32, 16), whole(32, 8), True, 1, True, 0)
@@ -248,8 +267,10 @@ def test_each_is_its_instruction_and_assembles(dtype, capability, instructions, 
 def test_a_t4s_ptx_has_the_same_layouts(t4):
     gpu = torch.device("cuda")
     test_mma_has_the_manuals_layout(gpu, torch.float16)
-    test_a_copy_outside_the_source_gives_zeros(gpu, torch.float16)
-    assert "m16n8k8" in t4[0]
+    source, out = whole(20, 16, device=gpu), torch.ones(32, 8, device=gpu).half()
+    copies[1, 32, 0, 1024](source, out, True, 1, True, 0)
+    assert torch.equal(out[:20], source[:, :8]) and not out[20:].any()
+    assert "m16n8k8" in t4[0] and "cp.async" not in t4[1]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """What one call of a graphed function did: its operators, and the memory that they used."""
 
-import functools
 import sys
 import threading
 from collections.abc import Iterator
@@ -74,10 +73,14 @@ class Observation(Watcher):
             self.touched.add(tensor.untyped_storage())
             if tensor.is_cuda and tensor.device != self.device:
                 self.obstacle = f"it uses {tensor.device} as well. A graph belongs to one GPU."
-        for i, name, is_declared in written_by(func):
-            targets = operands([args[i] if i < len(args) else kwargs.get(name)])
-            found = self.written if is_declared else self.lent
-            found.update(tensor.untyped_storage() for tensor in targets)
+        formals = func._schema.arguments if hasattr(func, "_schema") else []
+        given = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
+        for formal in formals:
+            targets = (tensor.untyped_storage() for tensor in operands([given.get(formal.name)]))
+            if formal.is_write:
+                self.written.update(targets)
+            elif formal.name.startswith("running_") and given.get("training", True):
+                self.lent.update(targets)  # batch norm updates these without declaring it
 
     def note_host_operator(self, func: Any, given: list[torch.Tensor], random: bool) -> None:
         if random:
@@ -123,20 +126,6 @@ class Observation(Watcher):
         if len(self.operators) != len(earlier.operators):
             return f"{len(self.operators)} operators, in place of {len(earlier.operators)}"
         return None
-
-
-@functools.cache
-def written_by(func: Any) -> list[tuple[int, str, bool]]:
-    """Return each argument that an operator writes to: its position, its name, and if it says so.
-
-    Batch norm updates its running statistics without declaring it.
-    """
-    formals = func._schema.arguments if hasattr(func, "_schema") else []
-    return [
-        (i, formal.name, formal.is_write)
-        for i, formal in enumerate(formals)
-        if formal.is_write or formal.name.startswith("running_")
-    ]
 
 
 def numbers_in(values: Any) -> list:

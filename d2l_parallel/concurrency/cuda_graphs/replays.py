@@ -177,9 +177,11 @@ class Replay:
             return False
         storages = [tensor.untyped_storage() for tensor in inputs]
         for i in self.written_inputs:
-            others = [s for s, t in zip(storages, inputs, strict=True) if t is not inputs[i]]
-            if storages[i] in others or storages[i] in self.outside:
+            if storages[i] in self.outside:
                 return True
+            for other, storage in zip(inputs, storages, strict=True):
+                if storage is storages[i] and other is not inputs[i] and overlap(other, inputs[i]):
+                    return True
         return not self.written_outside.isdisjoint(storages)
 
     def if_valid(self, call: Call) -> Any:
@@ -211,6 +213,20 @@ class Replay:
             increment_version([tensors[i] for i in self.writes])
         leaves = [make(inputs, copies, state) for make in self.makers]
         return leaves[0] if self.is_bare else deliver(leaves, self.layout, state)
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two views of one storage may share a byte. The rows of a matrix do not."""
+    (a_start, a_end), (b_start, b_end) = span_of(a), span_of(b)
+    return a_start < b_end and b_start < a_end
+
+
+def span_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """Return where in its storage a tensor's bytes begin and end."""
+    first = int(tensor.storage_offset())
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = first + sum((size - 1) * stride for size, stride in steps)
+    return first * tensor.itemsize, (last + 1) * tensor.itemsize
 
 
 def storages_of(leaves: list[Any]) -> list[torch.UntypedStorage]:

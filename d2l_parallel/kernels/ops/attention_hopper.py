@@ -12,7 +12,7 @@ import functools
 import math
 from typing import Any
 
-from numba import cuda, float32, int32, uint64
+from numba import cuda, float32, int32, uint32, uint64
 
 from ...interpreter.limits import TMA_TILE, WARPGROUP
 from ...launch.launcher import kernel
@@ -29,14 +29,35 @@ from ..tiles import (
     swizzled,
     warp,
 )
-from .attention_flash import LOG2_E, LOWEST, count_keys, locate_block, mask_row
+from .attention_flash import LOG2_E, LOWEST, count_keys, mask_row
 from .linear_hopper import ROW_BYTES, acquire, init_ring, release, wait_until_full, warpgroup
 
 BLOCK_N = 128  # keys in a tile
 STAGES = 2
+GROUP_HEADS = 8  # few enough that their keys and values stay in the L2 cache
 # By head dimension. Only the smaller one leaves enough registers for a third.
 CONSUMERS = {64: 3, 128: 2}
 REGISTERS = {64: 160, 128: 240}
+
+
+@inline
+def locate_block(q: Array, k: Array, block_m: int, causal: bool) -> tuple[int, int, int, int]:
+    """Return this block's sequence, head of queries, head of keys and values, and first query.
+
+    With a causal mask, the last queries take longest, so they must not be the last to start.
+    A group of heads takes turns, from their last queries to their first.
+    """
+    heads = uint32(q.shape[1])  # 32 bits divide faster
+    blocks_per_head = uint32(uint32(q.shape[2] + block_m - 1) // uint32(block_m))
+    group_size = uint32(GROUP_HEADS if causal else 1)
+    group, within = divmod(uint32(cuda.blockIdx.x), uint32(group_size * blocks_per_head))
+    first = uint32(group * group_size)
+    members = uint32(min(group_size, uint32(uint32(len(q)) * heads - first)))
+    block, member = divmod(uint32(within), members)
+    batch, head = divmod(uint32(first + member), heads)
+    kv_head = uint32(head) // uint32(heads // uint32(k.shape[1]))
+    top = (int32(blocks_per_head) - 1 - int32(block)) * block_m
+    return int32(batch), int32(head), int32(kv_head), int32(top)
 
 
 @inline
@@ -70,13 +91,15 @@ def start_qk(s: Array, smem: Array, q_base: int, k_base: int, parts: int, block_
 
 @inline
 def start_pv(acc: Array, p: Array, smem: Array, v_base: int) -> None:
-    """Start adding P @ V to the accumulator, 64 of its columns at a time."""
+    """Start adding P @ V to the accumulator, 16 keys at a time."""
     # acc: (head_dim / 16, 8), p: (keys / 16, 8)
     hp.wgmma_fence(acc)
     for j in range(p.shape[0]):
-        for part in range(acc.shape[0] // 4):
-            columns = acc[4 * part : 4 * part + 4]
-            hp.wgmma_transposed(columns, p[j], smem, v_base + part * BLOCK_N + 16 * j, True)
+        row = v_base + 16 * j
+        if 16 * acc.shape[0] == TMA_TILE:
+            hp.wgmma_transposed(acc, p[j], smem, row, True)
+        else:
+            hp.wgmma_transposed(acc, p[j], smem, (row, row + BLOCK_N), True)
     hp.wgmma_commit()
 
 
@@ -139,7 +162,7 @@ def make_overlapped(head_dim: int) -> Any:
         init_ring(k_full, k_empty, consumers)
         init_ring(v_full, v_empty, consumers)
         cuda.syncthreads()
-        batch, head, kv_head, top = locate_block(q, k, block_m)
+        batch, head, kv_head, top = locate_block(q, k, block_m, causal)
         length, past = count_keys(q, k, lengths, batch)
         end = max(min(length, past + top + block_m), 0) if causal else length
         kv_tiles = int32(max((end + BLOCK_N - 1) // BLOCK_N, 1))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from numba import cuda, float32, int32, uint32, uint64
 
-from ...interpreter.limits import WARPGROUP, blocks_for
+from ...interpreter.limits import ALL_LANES, WARPGROUP, blocks_for
 from ...launch.launcher import kernel
 from ...launch.operations import Array
 from .. import hopper as hp
@@ -49,7 +49,8 @@ def make_multiply(block_n: int) -> Any:
     @inline
     def multiply(acc: Array, smem: Array, a_base: int, b_base: int, accumulate: bool) -> None:
         """Start multiplying this warpgroup's 64 rows of one tile by block_n rows of another."""
-        a_row = a_base + 64 * warpgroup()
+        # After a shuffle, the compiler knows that all the lanes have the same number.
+        a_row = a_base + 64 * cuda.shfl_sync(ALL_LANES, int32(warpgroup()), 0)
         hp.wgmma_fence(acc)
         hp.wgmma(acc, block_n, smem, a_row, b_base, 0, accumulate)
         hp.wgmma(acc, block_n, smem, a_row, b_base, 16, True)
@@ -84,10 +85,10 @@ def ring_slot(count: int, stages: int) -> tuple[int, int]:
 @inline
 def init_ring(full: Array, empty: Array, consumers: int) -> None:
     """Set up both barriers of every stage. A syncthreads must follow."""
-    if cuda.threadIdx.x == 0:
-        for stage in range(len(full)):
-            hp.init_barrier(full, stage, 1)
-            hp.init_barrier(empty, stage, consumers)
+    stage = cuda.threadIdx.x
+    if stage < len(full):
+        hp.init_barrier(full, stage, 1)
+        hp.init_barrier(empty, stage, consumers)
 
 
 @inline

@@ -13,6 +13,7 @@ from ...launch.operations import Array, check_inputs, operation
 
 WARPS = 8
 THREADS = 32 * WARPS
+LOADS = 8  # that a thread has in flight at once
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 
 
@@ -21,9 +22,13 @@ def rms_norm_kernel(x: Array, weight: Array, out: Array, eps: float) -> None:
     # x, out: (rows, hidden_size), with a block for each row
     sums = cuda.shared.array(WARPS, float32)
     row, thread = cuda.blockIdx.x, cuda.threadIdx.x
+    values = cuda.local.array(LOADS, float32)
     total = float32(0)
-    for col in range(thread, x.shape[1], THREADS):
-        total += float32(x[row, col]) * float32(x[row, col])
+    for start in range(thread, x.shape[1], LOADS * THREADS):
+        for n in range(LOADS):
+            values[n] = x[row, min(start + n * THREADS, x.shape[1] - 1)]
+        for n in range(LOADS):
+            total += values[n] * values[n] if start + n * THREADS < x.shape[1] else float32(0)
     for distance in (16, 8, 4, 2, 1):
         total += cuda.shfl_xor_sync(ALL_LANES, total, distance)
     if thread % 32 == 0:
@@ -33,8 +38,13 @@ def rms_norm_kernel(x: Array, weight: Array, out: Array, eps: float) -> None:
     for warp in range(WARPS):
         total += sums[warp]
     rstd = float32(1) / math.sqrt(total / float32(x.shape[1]) + eps)
-    for col in range(thread, x.shape[1], THREADS):
-        out[row, col] = float32(x[row, col]) * rstd * float32(weight[col])
+    for start in range(thread, x.shape[1], LOADS * THREADS):
+        for n in range(LOADS):
+            col = min(start + n * THREADS, x.shape[1] - 1)
+            values[n] = float32(x[row, col]) * rstd * float32(weight[col])
+        for n in range(LOADS):
+            if start + n * THREADS < x.shape[1]:
+                out[row, start + n * THREADS] = values[n]
 
 
 @kernel
