@@ -25,7 +25,9 @@ REQUESTS = 256
 PROMPTS = (32, 512)  # the shortest and the longest
 ANSWERS = (16, 256)
 ALONE = (128, 256)  # the prompt and the answer of the single sequence
-COLD_BYTES = 400e6  # of bfloat16 weights in turn, so that even at 4 bits they overflow the L2 cache
+# Of bfloat16 weights in one graph. Even at 4 bits they overflow the L2 cache, and take longer to
+# read than the graph takes to launch.
+COLD_BYTES = 3e9
 
 
 def torch_int4(shape: tuple[int, int], copies: int) -> Callable:
@@ -45,7 +47,7 @@ def torch_int4(shape: tuple[int, int], copies: int) -> Callable:
 def report_int4(chapter: Any) -> None:
     speedups = {}
     for rows, cols in chapter.LLAMA_8B_SHAPES:
-        copies = max(4, int(COLD_BYTES / (2 * rows * cols)))
+        copies = int(COLD_BYTES / (2 * rows * cols))
         variants = chapter.gemv_variants([(rows, cols)], copies)
         variants["torch's int4"] = torch_int4((rows, cols), copies)
         c = dp.compare(variants, check=False, budget=0.2)
@@ -118,6 +120,14 @@ def report_one(chapter: Any) -> None:
     print_table(["One sequence", "Tokens per second", "Speed-up", "Share of the limit"], rows)
 
 
+def time_once(name: str, run: Callable[[Jobs], None], jobs: Jobs) -> float:
+    """Time a run of many seconds, after a warm-up with the same prompts and short answers."""
+    run([(prompt, 8) for prompt, _ in jobs])
+    with dp.Benchmark(name) as timer:
+        run(jobs)
+    return timer.seconds
+
+
 def report_many(chapter: Any) -> None:
     rng = random.Random(0)
     vocabulary = range(1, chapter.LLAMA_1B["vocab_size"])
@@ -125,23 +135,21 @@ def report_many(chapter: Any) -> None:
         (rng.choices(vocabulary, k=rng.randint(*PROMPTS)), rng.randint(*ANSWERS))
         for _ in range(REQUESTS)
     ]
-    ours = our_engine(chapter, jobs)
-    # Repeated runs must not find their prompts in a prefix cache. Ours has none here either.
+    seconds = {"ours": dp.measure(our_engine(chapter, jobs), repeats=3).median}
+    # cuDNN's attention would build a plan for each new length, which only slows transformers.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    model = their_model(chapter)
+    name = "transformers, one padded batch"
+    seconds[name] = time_once(name, partial(padded_batch, model), jobs)
+    # No run may find its prompts in a prefix cache. Ours has none here either.
     settings = ContinuousBatchingConfig(allow_block_sharing=False, max_memory_percent=0.3)
-    with their_model(chapter).continuous_batching_context_manager(
+    with model.continuous_batching_context_manager(
         GenerationConfig(do_sample=False, eos_token_id=-1), continuous_batching_config=settings
     ) as manager:
-        variants: dict[str, Callable] = {
-            "transformers, one padded batch": partial(padded_batch, their_model(chapter), jobs),
-            "transformers, continuous batching": partial(continuous_batch, manager, jobs),
-            "ours": ours,
-        }
-        c = dp.compare(variants, check=False, repeats=2)
+        name = "transformers, continuous batching"
+        seconds[name] = time_once(name, partial(continuous_batch, manager), jobs)
     tokens = sum(count for _, count in jobs)
-    rows = [
-        [name, f"{tokens / c[name].median:,.0f}", f"{c[name].median / c['ours'].median:.2f}"]
-        for name in c
-    ]
+    rows = [[n, f"{tokens / s:,.0f}", f"{s / seconds['ours']:.1f}×"] for n, s in seconds.items()]
     print_table([f"{REQUESTS} requests", "New tokens per second", "Ours against it"], rows)
 
 

@@ -35,8 +35,7 @@ class StreamRecorder(Watcher):
         return result
 
     def address_taken(self, tensor: torch.Tensor) -> None:
-        storage = tensor.untyped_storage()
-        if storage in self.seen or tensor.device != self.device:
+        if tensor.device != self.device or (storage := tensor.untyped_storage()) in self.seen:
             return
         if not torch.cuda.is_current_stream_capturing():  # a graph has memory of its own
             self.seen.add(storage)

@@ -252,6 +252,10 @@ def check_halves(operation: str, **inputs: Any) -> None:
         require_tensor_cores(operation, first.device, first.dtype)
 
 
+def on_hopper(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) == (9, 0)
+
+
 def aligned(tensor: torch.Tensor, multiple: int = 8) -> torch.Tensor:
     """Return `tensor`, or a copy if need be, with contiguous rows that are 16-byte aligned.
 

@@ -1,5 +1,6 @@
 """Running one step's tokens through the model, on a paged KV cache."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -63,6 +64,14 @@ def gather_and_attend(
     return out
 
 
+def argmax(logits: Tensor) -> Tensor:
+    """Take two stages, since torch would give the whole of a single row to one block of threads."""
+    size = math.gcd(logits.shape[1], 256)
+    largest, places = logits.unflatten(1, (-1, size)).max(2)
+    group = largest.argmax(1, keepdim=True)
+    return places.gather(1, group).add(group, alpha=size).flatten()
+
+
 def forward(
     model: Any,
     ops: Any,
@@ -91,7 +100,7 @@ def forward(
     if temperature:  # the argmax with this noise is a sample from the softmax
         noise = torch.empty_like(logits, dtype=torch.float32).exponential_().log()
         logits = logits.float() / temperature - noise
-    return logits.argmax(-1)
+    return argmax(logits)
 
 
 class Runner:

@@ -18,7 +18,7 @@ def random(device, dtype):
 
 
 @every_type
-@pytest.mark.parametrize("shape", [(1,), (2, 3, 577), (0, 4)])
+@pytest.mark.parametrize("shape", [(1,), (2, 3, 577), (2, 4200), (0, 4)])
 def test_rms_norm_of_a_view_with_large_values(random, shape):
     x, weight = 300 * random(*shape, 2)[..., 1], random(shape[-1])
     want = F.rms_norm(x.double(), weight.shape, weight.double(), eps=1e-5)

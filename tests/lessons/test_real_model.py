@@ -23,10 +23,12 @@ def chapter():
 
 def test_chapter_shows_the_whole_model_and_the_packages_kernels(chapter):
     kernels = functions_in(inspect.getsource(fused))
-    shipped = {name: code for name, code in kernels.items() if name.endswith("_kernel")}
+    shipped = {
+        name: code for name, code in kernels.items() if name.endswith(("_kernel", "_columns"))
+    }
     shipped |= functions_in(inspect.getsource(llama).replace("    frequency_bits: Tensor\n", ""))
-    assert len(shipped) == 11 and shipped.items() <= functions_in(SOURCE).items()
-    assert chapter["THREADS"] == fused.THREADS
+    assert len(shipped) == 12 and shipped.items() <= functions_in(SOURCE).items()
+    assert (chapter["THREADS"], chapter["LOADS"]) == (fused.THREADS, fused.LOADS)
 
 
 @pytest.mark.parametrize("number", [15, 16])

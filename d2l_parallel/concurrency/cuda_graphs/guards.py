@@ -92,6 +92,7 @@ class TensorCheck:
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         self.tensors = tensors
+        self.packed = tuple(tensors)  # unpacking a list would write every reference count
         self.addresses = list(map(address_of, tensors))
         self.positions = list(range(len(tensors)))
         self.forms = list(map(form_of, tensors))
@@ -103,7 +104,7 @@ class TensorCheck:
         return list(map(address_of, self.tensors)) == self.addresses
 
     def forms_hold(self) -> bool:
-        if self.quick_check(*self.tensors):
+        if self.quick_check(*self.packed):
             return True
         if list(map(form_of, self.tensors)) != self.forms:
             return False

@@ -207,7 +207,7 @@ class Replay:
                 with torch.inference_mode():  # its version is raised below, if eager code would
                     copy(inputs[i].data, self.buffers[i])
             copies = [output.clone() for output in self.outputs]
-        report(inputs + copies)
+            report(inputs + copies)
         if self.writes:
             tensors = [*inputs, *state.tensors]
             increment_version([tensors[i] for i in self.writes])

@@ -11,7 +11,7 @@ import torch
 
 from ...interpreter.limits import WARPGROUP, blocks_for
 from ...launch.operations import operation, pick
-from ..tiles import aligned, check_halves
+from ..tiles import aligned, check_halves, on_hopper
 from . import attention_hopper
 from .attention_flash import THREADS, make_flash, make_key_by_key
 
@@ -120,14 +120,15 @@ def attention(
         lengths: An integer tensor with each sequence's number of valid keys. The other keys and
             values may hold anything.
         variant: One of `.variants`, which lists them slowest first, or "hopper". By default,
-            the last in that list.
+            "hopper" on a GPU of compute capability 9.0, and elsewhere the last in that list.
 
     >>> q = torch.ones(1, 1, 2, 64, dtype=torch.float16)
     >>> dp.kernels.attention(q, q, q.cumsum(2), causal=True, variant="key by key")[..., 0].tolist()
     [[[1.0, 1.5]]]
     """
-    plan_for = pick("attention", STEPS, variant, hopper=plan_hopper)
     check_halves("attention", q=q, k=k, v=v)
+    variant = "hopper" if variant is None and on_hopper(q) else variant
+    plan_for = pick("attention", STEPS, variant, hopper=plan_hopper)
     check_shapes(q, k, v)
     batch, heads, seq_len, head_dim = q.shape
     if not isinstance(causal, int):

@@ -1,8 +1,9 @@
 """FlashAttention-3's forward pass: the "hopper" variant of `attention`.
 
 One producer thread fetches tiles of keys and values with TMA. Each consumer warpgroup has 64
-queries. It starts `Q @ K.T` for one tile and `P @ V` for the tile before, and computes the softmax
-of the first while the tensor cores still work on the second. The names are chapter 10's.
+queries. It starts `Q @ K.T` for one tile together with `P @ V` for the tile before. The consumers
+take turns to do so (ping-pong scheduling), so that one computes its softmax while the tensor cores
+work for another. The names are chapter 10's.
 
 The tiles of keys end exactly at the last key that the block needs, so the first one may start
 before key 0, where TMA gives zeros. What lies past the end is never loaded, and may even be NaN.
@@ -14,7 +15,7 @@ from typing import Any
 
 from numba import cuda, float32, int32, uint32, uint64
 
-from ...interpreter.limits import TMA_TILE, WARPGROUP
+from ...interpreter.limits import ALL_LANES, TMA_TILE, WARPGROUP
 from ...launch.launcher import kernel
 from ...launch.operations import Array
 from .. import hopper as hp
@@ -24,7 +25,7 @@ from ..tiles import (
     inline,
     lane,
     normalize_row,
-    online_softmax,
+    row_element,
     scale_row,
     swizzled,
     warp,
@@ -34,6 +35,8 @@ from .linear_hopper import ROW_BYTES, acquire, init_ring, release, wait_until_fu
 
 BLOCK_N = 128  # keys in a tile
 STAGES = 2
+LARGEST_SHIFT = 1024  # whose rounding changes a probability by less than float16's does
+TURNS = 4  # the first of the named barriers at which the consumers wait for their turns
 GROUP_HEADS = 8  # few enough that their keys and values stay in the L2 cache
 # By head dimension. Only the smaller one leaves enough registers for a third.
 CONSUMERS = {64: 3, 128: 2}
@@ -121,6 +124,37 @@ def mask_future(s: Array, start: int, position: int) -> None:
 
 
 @inline
+def softmax_tile(s: Array, row_max: Array, row_sum: Array, rescale: Array, scale: float) -> None:
+    """Do `tiles.online_softmax` for both of a lane's rows, with one instruction less per score."""
+    shift = cuda.local.array(2, float32)
+    for half in range(2):
+        new_max = row_max[half]
+        for j in range(s.shape[0]):
+            for n in range(4):
+                new_max = max(new_max, s[j, row_element(half, n)])
+        new_max = max(new_max, cuda.shfl_xor_sync(ALL_LANES, new_max, 1))
+        new_max = max(new_max, cuda.shfl_xor_sync(ALL_LANES, new_max, 2))
+        rescale[half] = tc.exp2((row_max[half] - new_max) * scale)
+        row_sum[half] *= rescale[half]
+        row_max[half] = new_max
+        shift[half] = -new_max * scale
+    # One multiply-add scales a score and subtracts the max. But `shift` was rounded, and if it is
+    # huge, that error would overflow the exponential. So then we subtract first.
+    if max(abs(shift[0]), abs(shift[1])) > float32(LARGEST_SHIFT):
+        for half in range(2):
+            for j in range(s.shape[0]):
+                for n in range(4):
+                    s[j, row_element(half, n)] -= row_max[half]
+            shift[half] = 0
+    for half in range(2):
+        for j in range(s.shape[0]):
+            for n in range(4):
+                at = (j, row_element(half, n))
+                s[at] = tc.exp2(cuda.fma(s[at], scale, shift[half]))
+                row_sum[half] += s[at]
+
+
+@inline
 def round_tile(p: Array, s: Array) -> None:
     for j in range(s.shape[0]):
         for n in range(0, 8, 2):
@@ -189,11 +223,15 @@ def make_overlapped(head_dim: int) -> Any:
             for d in range(frags_d):
                 for n in range(8):
                     acc[d, n] = 0
-            own_rows = warpgroup() * 64
+            consumer = cuda.shfl_sync(ALL_LANES, int32(warpgroup()), 0)  # so it is uniform
+            following = 0 if consumer == consumers - 1 else consumer + 1
+            own_rows = consumer * 64
             position = int32(past + top + 16 * warp())
             scale *= float32(LOG2_E)
 
-            # The prologue: the first tile's scores have nothing to overlap with.
+            # The prologue: the first tile has no P @ V before it.
+            if following == 0:
+                hp.named_arrive(TURNS, 2 * WARPGROUP)
             hp.wait(q_full, 0, 0)
             hp.wait(k_full, 0, 0)
             start_qk(s, smem, own_rows, keys, parts, block_m)
@@ -206,22 +244,22 @@ def make_overlapped(head_dim: int) -> Any:
             for half in range(2):
                 row_max[half] = LOWEST
                 row_sum[half] = 0
-                online_softmax(s, row_max, row_sum, half, scale)
+            softmax_tile(s, row_max, row_sum, rescale, scale)
             round_tile(p, s)
-            v_base = values + wait_until_full(v_full, 0) * rows
 
             for kv_tile in range(1, kv_tiles):
                 stage = wait_until_full(k_full, kv_tile)
+                hp.named_sync(TURNS + consumer, 2 * WARPGROUP)
                 start_qk(s, smem, own_rows, keys + stage * rows, parts, block_m)
-                start_pv(acc, p, smem, v_base)
-                hp.wgmma_wait(s, 1)  # S is ready, and P @ V runs on during the softmax
+                start_pv(acc, p, smem, values + wait_until_full(v_full, kv_tile - 1) * rows)
+                hp.named_arrive(TURNS + following, 2 * WARPGROUP)
+                hp.wgmma_wait(s, 1)
                 release(k_empty, kv_tile)
                 if causal:
                     mask_future(s, first_key + kv_tile * BLOCK_N, position)
-                for half in range(2):
-                    rescale[half] = online_softmax(s, row_max, row_sum, half, scale)
-                # This wait is a loop, so the assembler cannot move the next one above the softmax.
-                v_base = values + wait_until_full(v_full, kv_tile) * rows
+                softmax_tile(s, row_max, row_sum, rescale, scale)
+                # The assembler moves this wait above the exponentials, and mixes them with the
+                # work below. With ping-pong, that is faster than overlapping them with P @ V.
                 hp.wgmma_wait(acc, 0)
                 release(v_empty, kv_tile - 1)
                 for half in range(2):
@@ -229,7 +267,9 @@ def make_overlapped(head_dim: int) -> Any:
                 round_tile(p, s)
 
             # The epilogue: the last P @ V, and then the output goes where the queries were.
-            start_pv(acc, p, smem, v_base)
+            if consumer == 0:
+                hp.named_sync(TURNS, 2 * WARPGROUP)  # it has been given one more turn
+            start_pv(acc, p, smem, values + wait_until_full(v_full, kv_tiles - 1) * rows)
             hp.wgmma_wait(acc, 0)
             for half in range(2):
                 normalize_row(acc, row_sum, half)
@@ -239,7 +279,7 @@ def make_overlapped(head_dim: int) -> Any:
                     index = swizzled(d // 4 * block_m + 16 * warp(), row, d % 4 * 16 + col)
                     tc.store_pair(smem, index, acc[d, n], acc[d, n + 1])
             hp.fence_proxy()
-            hp.named_sync(1 + warpgroup(), WARPGROUP)
+            hp.named_sync(1 + consumer, WARPGROUP)
             if thread % WARPGROUP == 0:
                 for part in range(parts):
                     target = (batch, head, top + own_rows, part * TMA_TILE)

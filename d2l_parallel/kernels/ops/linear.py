@@ -30,6 +30,7 @@ from ..tiles import (
     load_a,
     load_b,
     mma_16x16,
+    on_hopper,
     store_tile,
     swizzled,
     warp,
@@ -266,14 +267,15 @@ def linear(x: torch.Tensor, weight: torch.Tensor, *, variant: str | None = None)
         x: A tensor of shape `(..., inputs)`.
         weight: A matrix of shape `(outputs, inputs)`.
         variant: One of `.variants`, which lists them slowest first, or "hopper". By default,
-            the last in that list.
+            "hopper" on a GPU of compute capability 9.0, and elsewhere the last in that list.
 
     >>> x = torch.ones(2, 3, dtype=torch.float16)
     >>> dp.kernels.linear(x, 2 * x[:1], variant="one warp").tolist()
     [[6.0], [6.0]]
     """
-    project = pick("linear", STEPS, variant, hopper=launch_persistent)
     check_halves("linear", x=x, weight=weight)
+    variant = "hopper" if variant is None and on_hopper(x) else variant
+    project = pick("linear", STEPS, variant, hopper=launch_persistent)
     if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(
             f"linear got `x` of shape {tuple(x.shape)} but `weight` of shape "

@@ -137,7 +137,7 @@ def store_by_tma(out: Array, top: int, left: int, acc: Array, smem: Array) -> No
 
 @functools.cache
 def make_persistent(block_n: int) -> Any:
-    """Return a kernel whose output tiles have 128 rows, and block_n (128 or 256) columns."""
+    """Return a kernel whose output tiles have 128 rows, and block_n (64, 128 or 256) columns."""
     multiply = make_multiply(block_n)
     rows = BLOCK_M + block_n  # in one stage
     stages = RING_ROWS // rows
@@ -187,13 +187,13 @@ def make_persistent(block_n: int) -> Any:
 
 
 def launch_persistent(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
-    """Use the wider tile, unless that would leave SMs idle."""
+    """Use the widest tile that leaves under half of the SMs idle, and is over half full."""
     sms = INTERPRETED_SMS
     if out.is_cuda:
         sms = torch.cuda.get_device_properties(out.device).multi_processor_count
-    for block_n in (256, 128):
+    for block_n in (256, 128, 64):
         tiles = blocks_for(out.shape[0], BLOCK_M) * blocks_for(out.shape[1], block_n)
-        if tiles >= 0.9 * sms and out.shape[1] > block_n // 2:
+        if 2 * tiles > sms and out.shape[1] > block_n // 2:
             break
     launch = make_persistent(block_n)[min(tiles, sms), THREADS, 0, SMEM_ROWS * ROW_BYTES]
     launch(aligned(x), aligned(weight), out)

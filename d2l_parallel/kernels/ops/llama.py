@@ -10,6 +10,7 @@ from ...interpreter.limits import ALL_LANES, blocks_for
 from ...launch.arguments import check_tensor
 from ...launch.launcher import kernel
 from ...launch.operations import Array, check_inputs, operation
+from ..tiles import inline
 
 WARPS = 8
 THREADS = 32 * WARPS
@@ -17,18 +18,28 @@ LOADS = 8  # that a thread has in flight at once
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 
 
+@inline
+def load_columns(values: Array, vector: Array, start: int) -> None:
+    """Load LOADS elements that are THREADS apart, with zeros past the end."""
+    for n in range(LOADS):
+        col = start + n * THREADS
+        value = float32(vector[min(col, len(vector) - 1)])
+        values[n] = value if col < len(vector) else float32(0)
+
+
 @kernel
 def rms_norm_kernel(x: Array, weight: Array, out: Array, eps: float) -> None:
     # x, out: (rows, hidden_size), with a block for each row
     sums = cuda.shared.array(WARPS, float32)
-    row, thread = cuda.blockIdx.x, cuda.threadIdx.x
     values = cuda.local.array(LOADS, float32)
+    weights = cuda.local.array(LOADS, float32)
+    row, thread, size = cuda.blockIdx.x, cuda.threadIdx.x, len(weight)
+    load_columns(weights, weight, thread)
     total = float32(0)
-    for start in range(thread, x.shape[1], LOADS * THREADS):
+    for start in range(thread, size, LOADS * THREADS):
+        load_columns(values, x[row], start)
         for n in range(LOADS):
-            values[n] = x[row, min(start + n * THREADS, x.shape[1] - 1)]
-        for n in range(LOADS):
-            total += values[n] * values[n] if start + n * THREADS < x.shape[1] else float32(0)
+            total += values[n] * values[n]
     for distance in (16, 8, 4, 2, 1):
         total += cuda.shfl_xor_sync(ALL_LANES, total, distance)
     if thread % 32 == 0:
@@ -37,14 +48,14 @@ def rms_norm_kernel(x: Array, weight: Array, out: Array, eps: float) -> None:
     total = float32(0)
     for warp in range(WARPS):
         total += sums[warp]
-    rstd = float32(1) / math.sqrt(total / float32(x.shape[1]) + eps)
-    for start in range(thread, x.shape[1], LOADS * THREADS):
+    rstd = float32(1) / math.sqrt(total / float32(size) + eps)
+    for start in range(thread, size, LOADS * THREADS):
+        if size > LOADS * THREADS:  # a shorter row is still in the registers
+            load_columns(values, x[row], start)
+            load_columns(weights, weight, start)
         for n in range(LOADS):
-            col = min(start + n * THREADS, x.shape[1] - 1)
-            values[n] = float32(x[row, col]) * rstd * float32(weight[col])
-        for n in range(LOADS):
-            if start + n * THREADS < x.shape[1]:
-                out[row, start + n * THREADS] = values[n]
+            if start + n * THREADS < size:
+                out[row, start + n * THREADS] = values[n] * rstd * weights[n]
 
 
 @kernel
