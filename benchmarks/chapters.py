@@ -18,12 +18,9 @@ SET_UP = re.compile(r"[A-Z_\d]+ \|?= |os\.environ|\w+ = (cuda\.jit|autotune)\(|\
 
 
 def definitions_in(name: str, folder: str) -> Any:
-    """Return a chapter's imports, constants, functions and classes, as a module in `folder`.
-
-    A chapter's draft, if it has one, takes its place.
-    """
-    path = ROOT / "drafts" / name
-    notebook = nbformat.read(path if path.exists() else ROOT / "notebooks" / name, as_version=4)
+    """Return a chapter's imports, constants, functions and classes, as a module in `folder`."""
+    path = ROOT / "notebooks" / name
+    notebook = nbformat.read(path, as_version=4)
     lines = []
     for cell in notebook.cells:
         if cell.cell_type == "code" and not needs_model(cell):

@@ -107,11 +107,10 @@ def report_one(chapter: Any) -> None:
     model = their_model(chapter)
     theirs = partial(padded_batch, model, jobs, cache_implementation="static")
     theirs()  # with a static cache, this compiles
-    variants: dict[str, Callable] = {
-        "transformers, static cache, compiled": theirs,
-        "ours": our_engine(chapter, jobs),
-    }
-    c = dp.compare(variants, check=False, repeats=5)
+    # They are not interleaved, since torch.compile's own graphs make ours be captured again.
+    variants = {"transformers, static cache, compiled": dp.measure(theirs, repeats=7)}
+    variants["ours"] = dp.measure(our_engine(chapter, jobs), repeats=7)
+    c = dp.compare(variants)
     source = torch.empty(2**30, dtype=torch.uint8, device=dp.gpu())
     bandwidth = 2 * source.nbytes / dp.measure(source.clone, budget=0.1).median
     limit = bandwidth / sum(weight.nbytes for weight in model.parameters())

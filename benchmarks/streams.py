@@ -145,6 +145,7 @@ def serving() -> None:
 def bare_replay(model: torch.nn.Module, image: torch.Tensor) -> Callable:
     graph = torch.cuda.CUDAGraph()
     buffer = image.clone()
+    model(buffer)  # cuDNN sets itself up for each thread, which it cannot do during a capture
     with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
         answer = model(buffer)
 

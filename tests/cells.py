@@ -4,27 +4,18 @@ import ast
 import itertools
 import linecache
 import re
-from pathlib import Path
 
 import nbformat
 import pytest
 from torch.library import CustomOpDef
 
-from d2l_parallel.course.paths import chapters, course_folder
 from d2l_parallel.course.prerequisites import missing_for
 
-DRAFTS = Path(__file__).parents[1] / "drafts"
 DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Try)
 serial = itertools.count()
 # When an operator's replaced definition is collected, torch drops the entry of `torch.ops` that
 # its dispatcher still points to, and a later call can crash. So every definition is kept.
 operators = set()
-
-
-def latest_chapters(subfolder="."):
-    """Return the chapters in order. A draft takes the place of the chapter that it will replace."""
-    paths = chapters(course_folder() / subfolder) + chapters(DRAFTS / subfolder)
-    return sorted({path.name: path for path in paths}.values(), key=lambda path: path.name)
 
 
 def require_prerequisites(path):

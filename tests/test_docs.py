@@ -2,7 +2,6 @@ import inspect
 import json
 import re
 import runpy
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 import d2l_parallel as dp
 
 ROOT = Path(__file__).parents[1]
+NOTEBOOKS = ROOT / "notebooks"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -25,33 +25,22 @@ def test_examples_run(tmp_path):
     subprocess.run([sys.executable, tmp_path / "examples.py"], cwd=tmp_path, check=True)
 
 
-@pytest.fixture(scope="module", params=["as published", "with the drafts"])
-def notebooks(request, tmp_path_factory):
-    if request.param == "as published":
-        return ROOT / "notebooks"
-    root = tmp_path_factory.mktemp("course")
-    shutil.copytree(ROOT / "docs", root / "docs")
-    for folder in ("notebooks", "drafts"):
-        shutil.copytree(ROOT / folder, root / "notebooks", dirs_exist_ok=True)
-    return root / "notebooks"
-
-
-def test_links_lead_somewhere(notebooks):
+def test_links_lead_somewhere():
     links = [
         page.parent / target
-        for page in [*PAGES, *notebooks.glob("**/*.ipynb")]
+        for page in [*PAGES, *NOTEBOOKS.glob("**/*.ipynb")]
         if ".ipynb_checkpoints" not in page.parts
         for target in re.findall(r"\]\(([\w./]+\.(?:md|ipynb|png))[#)]", page.read_text("utf-8"))
     ]
     assert links and [link for link in links if not link.exists()] == []
 
 
-def test_glossary_links_land_on_a_heading(notebooks):
-    glossary = (notebooks / "glossary.ipynb").read_text(encoding="utf-8")
+def test_glossary_links_land_on_a_heading():
+    glossary = (NOTEBOOKS / "glossary.ipynb").read_text(encoding="utf-8")
     links = set(re.findall(r"\]\((\w+\.ipynb)#([^)]+)\)", glossary))
     assert len(links) > 50
     for file, anchor in links:
-        cells = json.loads((notebooks / file).read_text(encoding="utf-8"))["cells"]
+        cells = json.loads((NOTEBOOKS / file).read_text(encoding="utf-8"))["cells"]
         text = "\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "markdown")
         headings = re.findall(r"(?m)^#+ (.*)", re.sub("[`*]", "", text))
         assert unquote(anchor) in [heading.replace(" ", "-") for heading in headings], file

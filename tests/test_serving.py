@@ -12,7 +12,7 @@ from unittest.mock import Mock
 import fake_graphs
 import pytest
 import torch
-from cells import code_of, functions_in, latest_chapters, require_prerequisites
+from cells import code_of, functions_in, require_prerequisites
 from gpus import skip_unless_supported
 from serving.blocks import BLOCK, Pool, PrefixPool
 from serving.paged_attention import make_split_attention, paged_attention
@@ -21,6 +21,7 @@ from serving.scheduler import Batcher, Engine, OverlappedEngine, SpeculativeEngi
 from torch.testing import assert_close
 
 import d2l_parallel as dp
+from d2l_parallel.course.paths import chapters
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 # With so few tokens, the answers repeat themselves and stop at all sorts of lengths.
@@ -261,10 +262,7 @@ def test_kernel_compiles_into_registers_and_float32(to_ptx, head_dim):
 @pytest.mark.parametrize("name", ["blocks", "runner", "scheduler", "paged_attention"])
 def test_example_has_the_chapters_code(name):
     shipped = functions_in((EXAMPLES / f"serving/{name}.py").read_text(encoding="utf-8"))
-    assert (
-        shipped
-        and shipped.items() <= functions_in("\n".join(code_of(latest_chapters()[16]))).items()
-    )
+    assert shipped and shipped.items() <= functions_in("\n".join(code_of(chapters()[16]))).items()
 
 
 @pytest.mark.parametrize(("heads", "head_dim"), [(9, 64), (2, 80)])
@@ -298,7 +296,7 @@ def generate(*words):
 
 @pytest.mark.slow
 def test_command_answers_as_transformers_does():
-    require_prerequisites(latest_chapters()[16])
+    require_prerequisites(chapters()[16])
     transformers = pytest.importorskip("transformers")
     questions = ["What is the capital of France?", "Count from 1 to 5."]
     chat = transformers.pipeline(

@@ -12,7 +12,7 @@ import numba
 import numpy as np
 import pytest
 import torch
-from cells import code_of, latest_chapters, require_prerequisites, run_as_cell
+from cells import code_of, require_prerequisites, run_as_cell
 
 import d2l_parallel as dp
 from d2l_parallel.course.check import marker_places, names_in
@@ -22,7 +22,7 @@ from d2l_parallel.course.paths import chapters, course_folder
 def exercises_in(subfolder):
     """Return each exercise's notebook name, and its cell with that notebook's imports."""
     found = {}
-    for path in latest_chapters(subfolder):
+    for path in chapters(course_folder() / subfolder):
         imports, *code = code_of(path)
         nodes = ast.walk(ast.parse(imports))
         imports = "\n".join(
@@ -35,7 +35,7 @@ def exercises_in(subfolder):
 
 
 STARTERS, SOLUTIONS = exercises_in("."), exercises_in("solutions")
-PATHS = {path.name: path for path in latest_chapters()}
+PATHS = {path.name: path for path in chapters()}
 
 # What a reader might write for each exercise, in a file for each chapter.
 #
@@ -95,7 +95,7 @@ def test_every_chapter_has_its_exercises_with_solutions_and_mistakes():
     assert homes == {name: chapter for name, (chapter, _) in SOLUTIONS.items()}
     markers = [name for name, [(path, _)] in marker_places()[0].items() if path.name[0].isdigit()]
     assert list(homes) == markers == list(ANSWERS)
-    counts = [list(homes.values()).count(p.name) for p in latest_chapters()]
+    counts = [list(homes.values()).count(p.name) for p in chapters()]
     assert min(counts) >= 3 and sum(counts) >= 30
 
 

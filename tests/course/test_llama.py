@@ -4,10 +4,11 @@ import json
 
 import pytest
 import torch
-from cells import latest_chapters, require_prerequisites
+from cells import require_prerequisites
 from torch.testing import assert_close
 
 import d2l_parallel as dp
+from d2l_parallel.course.paths import chapters
 from d2l_parallel.course.prerequisites import needs_of
 
 safetensors = pytest.importorskip("safetensors.torch")
@@ -70,7 +71,7 @@ def test_small_checkpoint_agrees_with_transformers(tmp_path, settings):
 @pytest.mark.slow
 def test_real_model_agrees_with_transformers():
     transformers = pytest.importorskip("transformers")
-    chapter = latest_chapters()[15]
+    chapter = chapters()[15]
     require_prerequisites(chapter)
     name = needs_of(chapter)["model"]["name"]
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from cells import code_of, definitions_only, run_as_cell
+from cells import code_of, definitions_only, require_prerequisites, run_as_cell
 
 import d2l_parallel as dp
 from d2l_parallel.course import experiments
@@ -17,7 +17,8 @@ from d2l_parallel.kernels.ops import add, matmul, softmax, transpose
 from d2l_parallel.kernels.ops import sum as sum_module
 from d2l_parallel.launch.launcher import Kernel
 
-CHAPTERS = [p for p in chapters() if "numba" in "".join(code_of(p))]
+# Chapter 16's kernels are those of examples/serving, which has its own tests.
+CHAPTERS = [p for p in chapters()[:16] if "from numba import" in "".join(code_of(p))]
 [FAST_KERNELS] = [p for p in CHAPTERS if p.stem == "03_fast_kernels"]
 
 # The functions that are the same in chapter 3 and in the package.
@@ -37,6 +38,7 @@ SHIPPED = {
 
 @pytest.mark.parametrize("path", CHAPTERS, ids=lambda path: path.stem)
 def test_taught_kernels_compile(path, to_ptx, launched, monkeypatch):
+    require_prerequisites(path)
     monkeypatch.setattr(experiments, "num_gpus", lambda: 0)
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)  # or later tests inherit it
     for verb in ("plot", "explore"):  # nbval draws them

@@ -8,7 +8,7 @@ import re
 import nbformat
 import pytest
 import torch
-from cells import code_cells, code_of, latest_chapters, run_as_cell
+from cells import code_cells, code_of, run_as_cell
 from PIL import Image
 from recorded import folders, result, runs
 
@@ -30,12 +30,11 @@ def test_chapter_is_light_and_stored_from_a_whole_gpu_run(path):
     assert "widget-view" not in str([cell["outputs"] for cell in cells])  # code may name one
 
 
-@pytest.mark.parametrize("path", latest_chapters(), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", chapters(), ids=lambda path: path.stem)
 def test_chapter_has_the_whole_skeleton(path):
     cells = nbformat.read(path, as_version=4).cells
     text = "\n".join(c.source if c.cell_type == "markdown" else f"CODE {c.source}" for c in cells)
-    course = chapters() if path in chapters() else latest_chapters()
-    following = course[course.index(path) + 1 :]
+    following = chapters()[chapters().index(path) + 1 :]
     parts = [
         rf"\A# {int(path.name[:2])}\. ",
         r"\?\*\*",
@@ -53,7 +52,7 @@ def test_chapter_has_the_whole_skeleton(path):
     assert "dp.check(" not in text.partition("\n## Exercises\n")[0].replace("`dp.check(", "")
 
 
-@pytest.mark.parametrize("path", latest_chapters(), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", chapters(), ids=lambda path: path.stem)
 def test_experiment_that_reaches_a_kernel_says_that_it_needs_numba_cuda(path):
     nodes = [node for source in code_of(path) for node in ast.parse(source).body]
     code = {n.name: ast.unparse(n) for n in nodes if isinstance(n, ast.FunctionDef | ast.ClassDef)}

@@ -6,14 +6,15 @@ import re
 import nbformat
 import pytest
 import torch
-from cells import code_of, definitions_only, functions_in, latest_chapters, run_as_cell
+from cells import code_of, definitions_only, functions_in, run_as_cell
 from sass import exponentials_during_a_wgmma, sass_of
 
 import d2l_parallel as dp
+from d2l_parallel.course.paths import chapters
 from d2l_parallel.kernels.ops import linear_hopper
 from d2l_parallel.launch import compiler
 
-CHAPTER = latest_chapters()[13]
+CHAPTER = chapters()[13]
 SOURCE = "\n".join(code_of(CHAPTER))
 MADE = r"= (cuda\.jit|make_multiply|launcher)\("
 needs_compiler = pytest.mark.skipif(not compiler.has_compiler(), reason="needs numba-cuda")

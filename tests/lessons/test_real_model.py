@@ -4,19 +4,20 @@ import inspect
 
 import pytest
 import torch
-from cells import code_of, definitions_only, functions_in, latest_chapters, run_as_cell
+from cells import code_of, definitions_only, functions_in, run_as_cell
 from gpus import skip_unless_supported
 
 from d2l_parallel.course.models import llama
+from d2l_parallel.course.paths import chapters
 from d2l_parallel.course.prerequisites import needs_of
 from d2l_parallel.kernels.ops import llama as fused
 
-SOURCE = "\n".join(code_of(latest_chapters()[15]))
+SOURCE = "\n".join(code_of(chapters()[15]))
 
 
 @pytest.fixture(scope="module")
 def chapter():
-    cells = [cell for cell in code_of(latest_chapters()[15]) if "hf_hub_download" not in cell]
+    cells = [cell for cell in code_of(chapters()[15]) if "hf_hub_download" not in cell]
     cells = [cell for cell in cells if "tokenizer" not in cell]
     return run_as_cell(definitions_only("\n".join(cells), "= cuda.jit"), {})
 
@@ -33,7 +34,7 @@ def test_chapter_shows_the_whole_model_and_the_packages_kernels(chapter):
 
 @pytest.mark.parametrize("number", [15, 16])
 def test_tests_download_what_the_chapter_does(number):
-    path = latest_chapters()[number]
+    path = chapters()[number]
     model = needs_of(path)["model"]
     [cell] = [cell for cell in code_of(path) if "hf_hub_download" in cell]
     assert all(f'"{text}"' in cell for text in [model["name"], model["revision"], *model["files"]])

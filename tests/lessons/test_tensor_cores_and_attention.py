@@ -2,19 +2,21 @@
 
 import functools
 import inspect
+import re
 
 import pytest
 import torch
-from cells import code_of, definitions_only, functions_in, latest_chapters, run_as_cell
+from cells import code_of, definitions_only, functions_in, run_as_cell
 from recorded import result, runs
 
 import d2l_parallel as dp
+from d2l_parallel.course.paths import chapters
 from d2l_parallel.kernels import tiles
 from d2l_parallel.kernels.ops import attention_flash, linear
 
-SOURCES = {number: "\n".join(code_of(latest_chapters()[number])) for number in (9, 10)}
+SOURCES = {number: "\n".join(code_of(chapters()[number])) for number in (9, 10)}
 # These only check arguments and choose a launch, and so are not taught.
-PLUMBING = {"check_halves", "aligned", "choose_tiles", "linear"}
+PLUMBING = {"check_halves", "on_hopper", "aligned", "choose_tiles", "linear"}
 PLUMBING |= {"launch_one_warp", "launch_shared_tiles", "launch_multistage"}
 
 
@@ -76,10 +78,10 @@ def test_each_version_is_faster_than_the_last():
 
 
 def test_the_instruction_itself_is_the_upper_limit():
-    c = result("mma_and_triton")
+    c = result("mma_limit")
     assert 0.75 < c["only mma"].median / c["stages"].median < 1
-    if "H100" in c.machine["device"]:
-        assert c.verdict("only mma") == "slower" and c["Triton"].median < c["stages"].median
+    if re.search("H100|H200", c.machine["device"]):
+        assert c.verdict("only mma") == "slower"
 
 
 def test_plain_attention_takes_memory_quadratic_in_the_sequence_length():
@@ -94,6 +96,7 @@ def test_attention_needs_both_fusion_and_tensor_cores():
     full = result("flash_comparison")
     causal = result("flash_comparison", 1)
     assert simple.verdict("key by key") == "slower"
+    assert result("flash_against_plain").speedup("ours").low > 2
     assert simple["plain"].median > 3 * full["ours"].median
     assert all(0.8 < c.speedup("ours").value < 1.3 for c in (full, causal))
     assert 0.5 < causal["ours"].median / full["ours"].median < 0.65

@@ -7,14 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from cells import code_of, definitions_only, latest_chapters, run_as_cell
+from cells import code_of, definitions_only, run_as_cell
 
 import d2l_parallel as dp
 from d2l_parallel.course.fingerprints import fingerprint
+from d2l_parallel.course.paths import chapters, course_folder
 
 pytestmark = [pytest.mark.gpu] if dp.num_gpus() else []  # they run wherever the chapter does
 triton = pytest.importorskip("triton")
-SOURCE = definitions_only("\n".join(code_of(latest_chapters()[14])), r"= autotune|\.register_")
+SOURCE = definitions_only("\n".join(code_of(chapters()[14])), r"= autotune|\.register_")
 COMPILE = Path(__file__).parents[1] / "compile_triton.py"
 
 
@@ -68,7 +69,7 @@ def compiled_by(source, folder):
 @pytest.mark.dev
 @pytest.mark.skipif(dp.num_gpus() > 0, reason="the other tests compile them")
 def test_every_kernel_and_solution_compiles_for_an_h100(tmp_path):
-    solutions = code_of(latest_chapters("solutions")[14])[1:]
+    solutions = code_of(chapters(course_folder() / "solutions")[14])[1:]
     calls = """
 x = torch.ones(64, 64).half()
 add_kernel[(1,)](x, x, x, 10, BLOCK=4), softmax(x.float()), matmul(x, x)

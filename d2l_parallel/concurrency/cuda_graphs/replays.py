@@ -203,9 +203,10 @@ class Replay:
             for buffer, tensor in zip(self.buffers, inputs, strict=True):
                 copy(buffer, tensor)
             self.graph.replay()
-            for i in self.written_inputs:
-                with torch.inference_mode():  # its version is raised below, if eager code would
-                    copy(inputs[i].data, self.buffers[i])
+            if self.written_inputs:
+                with torch.inference_mode():  # versions are raised below, where eager code would
+                    for i in self.written_inputs:
+                        copy(inputs[i].data, self.buffers[i])
             copies = [output.clone() for output in self.outputs]
             report(inputs + copies)
         if self.writes:
