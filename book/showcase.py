@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PICTURES = {
     "overlap.png": ("01_automatic_parallelism", "def graphs_on_streams"),
     "stepper.png": ("02_numba_on_torch_tensors", "dp.explore(small_transpose"),
-    "attention.png": ("10_attention", "def flash_comparison"),
+    "attention.png": ("13_hopper", "def hopper_overlap"),
 }
 STILL = re.compile(r'<img src="data:image/png;base64,([^"]+)')  # a stepper keeps it in its HTML
 
