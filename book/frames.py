@@ -32,7 +32,11 @@ import itertools, runpy
 from d2l_parallel.charts.controls import Explorer
 
 def set_up(save=runpy.run_path({script!r})["save"], count=itertools.count(1)):
-    Explorer._ipython_display_ = lambda chart: save(chart, {chapter!r} + f"-{{next(count)}}")
+    def display(chart):
+        if chart._controls:
+            save(chart, {chapter!r} + f"-{{next(count)}}")
+
+    Explorer._ipython_display_ = display
 
 set_up()
 """
