@@ -107,7 +107,7 @@ def report_one(chapter: Any) -> None:
     model = their_model(chapter)
     theirs = partial(padded_batch, model, jobs, cache_implementation="static")
     theirs()  # with a static cache, this compiles
-    # They are not interleaved, since torch.compile's own graphs make ours be captured again.
+    # They are not interleaved, since torch.compile's own graphs can make ours be captured again.
     variants = {"transformers, static cache, compiled": dp.measure(theirs, repeats=7)}
     variants["ours"] = dp.measure(our_engine(chapter, jobs), repeats=7)
     c = dp.compare(variants)

@@ -69,3 +69,20 @@ def int4() -> Axes:
         text(ax, x, 19, f"the bfloat16 128 + w{weight}")
     text(ax, 50, 22.3, "A box is 4 bits, or one hexadecimal digit.", color=GREY)
     return ax
+
+
+def groups() -> Axes:
+    """One group's weights, A, times the transpose of B, whose eight columns hold x for groups 0
+    to 7. The weights are those of group 2, so only column 2 of the result is kept."""
+    ax = sheet(25)
+    box(ax, (3, 5), (16, 14), "the weights\nof group 2", pale(BLUE, 0.6))
+    for x, name in [(11, "A"), (38, "B.T: a piece of x for each group"), (67, "the result")]:
+        text(ax, x, 3, name)
+    text(ax, 22.5, 12, "@")
+    text(ax, 52.5, 12, "=")
+    for group in range(8):
+        shade = 0.6 if group == 2 else 0.1
+        box(ax, (26 + 3 * group, 5), (3, 14), str(group), pale(ORANGE, shade))
+        box(ax, (55 + 3 * group, 5), (3, 14), str(group), pale(GREEN, shade))
+    text(ax, 40, 22.3, "The other columns pair these weights with the wrong part of x.", color=GREY)
+    return ax
